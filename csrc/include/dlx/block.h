@@ -1,0 +1,100 @@
+// One allocation per managed tensor: header, owner, shape, strides.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <new>
+#include <utility>
+
+#include "abi.h"
+#include "error.h"
+#include "layout.h"
+
+DLX_BEGIN_NAMESPACE
+
+// Which of DLPack's two managed structs.
+enum class Format : uint8_t { kVersioned, kLegacy };
+
+namespace detail {
+
+// Where blocks come from. deallocate() may run on any thread.
+struct HeapMemory {
+  static void* allocate(size_t bytes, size_t alignment) {
+    if (alignment <= __STDCPP_DEFAULT_NEW_ALIGNMENT__) return ::operator new(bytes);
+    return ::operator new(bytes, std::align_val_t{alignment});
+  }
+
+  static void deallocate(void* memory, size_t alignment) noexcept {
+    if (alignment <= __STDCPP_DEFAULT_NEW_ALIGNMENT__) {
+      ::operator delete(memory);
+    } else {
+      ::operator delete(memory, std::align_val_t{alignment});
+    }
+  }
+};
+
+// The legacy struct has no flags, so it may not stand for a tensor whose flags change its meaning.
+inline void check_legacy_flags(uint64_t flags) {
+  if (DLX_UNLIKELY((flags & (kReadOnly | kPadded)) != 0)) {
+    fail(ErrorKind::kBuffer, "a legacy DLPack tensor cannot be marked ",
+         (flags & kReadOnly) != 0 ? "read-only" : "padded",
+         "; ask for max_version=(1, 0) or later");
+  }
+}
+
+template <class Owner, class Memory = HeapMemory>
+struct Block {
+  union {
+    DLManagedTensorVersioned versioned;
+    DLManagedTensor legacy;
+  };
+  Format format = Format::kVersioned;
+  Owner owner;
+
+  // A versioned block with room for `rank` sizes and strides. The caller fills in dl_tensor.
+  DLX_INLINE static Block* create(Owner&& owner, int32_t rank) {
+    const size_t bytes = sizeof(Block) + 2 * sizeof(int64_t) * static_cast<size_t>(rank);
+    void* memory = Memory::allocate(bytes, alignof(Block));
+    try {
+      return new (memory) Block(std::move(owner));
+    } catch (...) {
+      Memory::deallocate(memory, alignof(Block));
+      throw;
+    }
+  }
+
+  DLX_INLINE void destroy() noexcept {
+    this->~Block();
+    Memory::deallocate(this, alignof(Block));
+  }
+
+  int64_t* extents() noexcept { return reinterpret_cast<int64_t*>(this + 1); }
+
+  const DLTensor& tensor() const noexcept {
+    return format == Format::kVersioned ? versioned.dl_tensor : legacy.dl_tensor;
+  }
+
+  DLManagedTensor* become_legacy() noexcept {
+    format = Format::kLegacy;
+    const DLTensor described = versioned.dl_tensor;
+    legacy = DLManagedTensor{described, this, &deleter<DLManagedTensor>};
+    return &legacy;
+  }
+
+ private:
+  DLX_INLINE explicit Block(Owner&& source) : owner(std::move(source)) {
+    versioned.version = kVersion;
+    versioned.manager_ctx = this;
+    versioned.deleter = &deleter<DLManagedTensorVersioned>;
+    versioned.flags = 0;
+  }
+
+  template <class Managed>
+  static void deleter(Managed* managed) noexcept {
+    if (managed != nullptr) static_cast<Block*>(managed->manager_ctx)->destroy();
+  }
+};
+
+}  // namespace detail
+
+DLX_END_NAMESPACE

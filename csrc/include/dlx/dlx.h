@@ -1,0 +1,8 @@
+// All of the kit that needs no Python.
+#pragma once
+
+#include "builder.h"
+#include "host.h"
+#include "requirements.h"
+#include "tensor.h"
+#include "view.h"

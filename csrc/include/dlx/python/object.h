@@ -1,0 +1,132 @@
+// Python references and exceptions as C++ values. Everything here needs the GIL.
+#pragma once
+
+#include <Python.h>
+
+#include <exception>
+#include <utility>
+
+#include "../error.h"
+
+DLX_BEGIN_NAMESPACE
+namespace python {
+
+// An owned reference.
+class Ref {
+ public:
+  Ref() noexcept = default;
+  Ref(const Ref& other) noexcept : object_(other.object_) { Py_XINCREF(object_); }
+  Ref(Ref&& other) noexcept : object_(other.release()) {}
+  Ref& operator=(Ref other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() { Py_XDECREF(object_); }
+
+  static Ref steal(PyObject* object) noexcept { return Ref(object); }
+  static Ref share(PyObject* object) noexcept {
+    Py_XINCREF(object);
+    return Ref(object);
+  }
+
+  explicit operator bool() const noexcept { return object_ != nullptr; }
+  PyObject* get() const noexcept { return object_; }
+  PyObject* release() noexcept { return std::exchange(object_, nullptr); }
+
+ private:
+  explicit Ref(PyObject* object) noexcept : object_(object) {}
+
+  PyObject* object_ = nullptr;
+};
+
+// A Python exception, taken out of the interpreter so that deleters which run while it
+// propagates find no error set.
+class PythonError : public std::exception {
+ public:
+  // Takes the pending exception.
+  DLX_COLD PythonError() noexcept {
+    if (PyErr_Occurred() == nullptr) {
+      PyErr_SetString(PyExc_RuntimeError,
+                      "a DLPack producer failed without setting an exception; report it there");
+    }
+    PyObject* type = nullptr;
+    PyObject* value = nullptr;
+    PyObject* traceback = nullptr;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    if (traceback != nullptr) PyException_SetTraceback(value, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    value_ = Ref::steal(value);
+  }
+
+  const char* what() const noexcept override { return "a Python exception was raised"; }
+
+  bool matches(PyObject* type) const noexcept {
+    return PyErr_GivenExceptionMatches(value_.get(), type) != 0;
+  }
+
+  // Whether another route may be tried: a BufferError that its producer has not marked final.
+  bool allows_fallback() const noexcept {
+    if (!matches(PyExc_BufferError)) return false;
+    const Ref mark = Ref::steal(PyObject_GetAttrString(value_.get(), kFinal));
+    if (!mark) PyErr_Clear();
+    return mark.get() != Py_True;
+  }
+
+  void mark_final() const noexcept {
+    if (PyObject_SetAttrString(value_.get(), kFinal, Py_True) != 0) PyErr_Clear();
+  }
+
+  // Keeps `earlier` as this exception's __cause__.
+  void follow(const PythonError& earlier) const noexcept {
+    if (earlier.value_.get() == value_.get()) return;
+    PyException_SetCause(value_.get(), Ref(earlier.value_).release());
+  }
+
+  // Makes it the pending exception again.
+  void restore() const noexcept {
+    PyObject* value = Ref(value_).release();
+    PyErr_Restore(Ref::share(reinterpret_cast<PyObject*>(Py_TYPE(value))).release(), value,
+                  PyException_GetTraceback(value));
+  }
+
+ private:
+  static constexpr const char* kFinal = "dlpack_final";
+
+  Ref value_;
+};
+
+// Owns the result of a C API call, or throws the exception that NULL stands for.
+DLX_INLINE Ref checked(PyObject* result) {
+  if (DLX_UNLIKELY(result == nullptr)) throw PythonError();
+  return Ref::steal(result);
+}
+
+namespace detail {
+
+using namespace dlx::detail;
+
+// Never released: meant for a static.
+inline PyObject* intern(const char* text) {
+  return checked(PyUnicode_InternFromString(text)).release();
+}
+
+// Empty where there is no such attribute.
+inline Ref optional_attribute(PyObject* object, const char* name) {
+  PyObject* value = PyObject_GetAttrString(object, name);
+  if (value != nullptr || PyErr_ExceptionMatches(PyExc_AttributeError) == 0) return checked(value);
+  PyErr_Clear();
+  return {};
+}
+
+// A C function of any calling convention, as PyMethodDef stores it.
+template <class Function>
+PyCFunction as_method(Function* function) noexcept {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+}  // namespace detail
+
+}  // namespace python
+DLX_END_NAMESPACE

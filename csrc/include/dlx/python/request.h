@@ -1,0 +1,150 @@
+// The consumer's side of the Python protocol: calling __dlpack__.
+#pragma once
+
+#include "object.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "../abi.h"
+#include "../device.h"
+#include "../error.h"
+#include "../tensor.h"
+#include "capsule.h"
+#include "stream.h"
+
+DLX_BEGIN_NAMESPACE
+namespace python::detail {
+
+// The protocol's interned names.
+struct Names {
+  PyObject* dlpack = intern("__dlpack__");
+  PyObject* dlpack_device = intern("__dlpack_device__");
+  PyObject* stream = intern("stream");
+  PyObject* max_version = intern("max_version");
+  PyObject* dl_device = intern("dl_device");
+  PyObject* copy = intern("copy");
+
+  DLX_INLINE static const Names& get() {
+    static const Names names;
+    return names;
+  }
+};
+
+// What a consumer may ask of __dlpack__ besides the stream.
+struct Wishes {
+  std::optional<bool> copy;
+  std::optional<DLDevice> device;
+};
+
+// Reads a version or a device. False, with no error set, for anything but a tuple of two ints.
+DLX_INLINE bool read_pair(PyObject* pair, int32_t& first, int32_t& second) noexcept {
+  if (!PyTuple_Check(pair) || PyTuple_GET_SIZE(pair) != 2) return false;
+  const auto read = [](PyObject* item, int32_t& out) {
+    if (!PyLong_Check(item)) return false;
+    int overflow = 0;
+    const long value = PyLong_AsLongAndOverflow(item, &overflow);
+    out = static_cast<int32_t>(value);
+    return overflow == 0 && out == value;
+  };
+  return read(PyTuple_GET_ITEM(pair, 0), first) && read(PyTuple_GET_ITEM(pair, 1), second);
+}
+
+DLX_INLINE std::optional<DLDevice> read_device(PyObject* pair) noexcept {
+  int32_t type = 0;
+  int32_t id = 0;
+  if (!read_pair(pair, type, id)) return std::nullopt;
+  return DLDevice{static_cast<DLDeviceType>(type), id};
+}
+
+inline Ref device_pair(DLDevice device) {
+  return checked(Py_BuildValue("(ii)", static_cast<int>(device.device_type), device.device_id));
+}
+
+inline bool has_protocol(PyObject* object) {
+  return static_cast<bool>(optional_attribute(object, "__dlpack__"));
+}
+
+// An object with __dlpack__ alone is taken to be on the CPU.
+inline DLDevice ask_device(PyObject* object) {
+  const Ref pair = Ref::steal(PyObject_CallMethodNoArgs(object, Names::get().dlpack_device));
+  if (DLX_UNLIKELY(!pair)) {
+    PythonError error;
+    if (!error.matches(PyExc_AttributeError) || optional_attribute(object, "__dlpack_device__")) {
+      throw std::move(error);
+    }
+    if (has_protocol(object)) return kCpu;
+    fail(ErrorKind::kType, "expected an array with __dlpack__ or a DLPack capsule, got ",
+         Py_TYPE(object)->tp_name, "; convert it to an array first");
+  }
+  if (const auto device = read_device(pair.get())) return *device;
+  fail(ErrorKind::kType, Py_TYPE(object)->tp_name,
+       ".__dlpack_device__ did not return two ints; report it to the producer");
+}
+
+// Empty where the protocol has no number for the device's streams.
+inline Ref stream_argument(const Stream& stream, DLDevice device) {
+  if (!is_gpu(device.device_type)) return {};
+  if (!stream.synchronizes()) return checked(PyLong_FromLong(-1));
+  void* handle = stream.handle(device);
+  // The protocol calls CUDA's default stream 1 and ROCm's 0.
+  if (handle == nullptr && device.device_type != kDLROCM) return checked(PyLong_FromLong(1));
+  return checked(PyLong_FromVoidPtr(handle));
+}
+
+// Returns NULL with the producer's exception set. Without `wishes` it is the legacy call.
+inline PyObject* call_dlpack(PyObject* object, PyObject* stream, const Wishes* wishes) {
+  const Names& names = Names::get();
+  static PyObject* const version =
+      checked(Py_BuildValue("(II)", kVersion.major, kVersion.minor)).release();
+  static PyObject* const version_only = checked(PyTuple_Pack(1, names.max_version)).release();
+
+  PyObject* values[5] = {object};
+  PyObject* keywords[4] = {};
+  Py_ssize_t count = 0;
+  const auto pass = [&](PyObject* keyword, PyObject* value) {
+    keywords[count] = keyword;
+    values[++count] = value;
+  };
+  Ref device;
+  if (wishes != nullptr) {
+    pass(names.max_version, version);
+    if (wishes->copy) pass(names.copy, *wishes->copy ? Py_True : Py_False);
+    if (wishes->device) device = device_pair(*wishes->device);
+    if (device) pass(names.dl_device, device.get());
+  }
+  if (stream != nullptr) pass(names.stream, stream);
+
+  Ref tuple;
+  if (count == 1 && wishes != nullptr) {
+    tuple = Ref::share(version_only);
+  } else if (count > 0) {
+    tuple = checked(PyTuple_Pack(count, keywords[0], keywords[1], keywords[2], keywords[3]));
+  }
+  return PyObject_VectorcallMethod(names.dlpack, values, 1, tuple.get());
+}
+
+// Versioned first; a producer that does not know the keywords gets the legacy call.
+inline Ref negotiate(PyObject* object, PyObject* stream, const Wishes& wishes) {
+  PyObject* capsule = call_dlpack(object, stream, &wishes);
+  if (capsule != nullptr || PyErr_ExceptionMatches(PyExc_TypeError) == 0) return checked(capsule);
+  PyErr_Clear();
+  return checked(call_dlpack(object, stream, nullptr));
+}
+
+inline Tensor request(PyObject* object, const Stream& stream, const Wishes& wishes = {}) {
+  const DLDevice device = wishes.device ? *wishes.device : ask_device(object);
+  const Ref number = stream_argument(stream, device);
+  try {
+    return from_capsule(negotiate(object, number.get(), wishes).get());
+  } catch (const PythonError& error) {
+    // NumPy can hold managed memory, but takes no stream.
+    const bool no_streams = error.matches(PyExc_RuntimeError) || error.matches(PyExc_ValueError);
+    if (device.device_type != kDLCUDAManaged || !no_streams) throw;
+  }
+  return from_capsule(negotiate(object, nullptr, wishes).get());
+}
+
+}  // namespace python::detail
+DLX_END_NAMESPACE
