@@ -1,0 +1,56 @@
+// Tensor.__dlpack_device__: the original's answers, remembered per device.
+#include "functions.h"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <dlx/python/guard.h>
+
+#include "../torch/describe.h"
+#include "native_method.h"
+
+namespace torch_dlpack_ext::binding {
+namespace {
+
+// Asking a tensor costs a dispatch, which a build without accelerators can save.
+bool is_pinned(const at::Tensor& tensor) {
+  for (const c10::DeviceType type :
+       {c10::kCUDA, c10::kXPU, c10::kMPS, c10::kPrivateUse1, c10::kMTIA, c10::kHPU}) {
+    if (c10::impl::hasDeviceGuardImpl(type)) return tensor.is_pinned();
+  }
+  return false;
+}
+
+dlx::python::Ref dlpack_device(const MethodCall& call) {
+  if (call.count() != 1 || call.keywords != nullptr || !call.is_direct()) return call.original();
+  const at::Tensor& tensor = unwrap(call.args[0]);
+  const c10::DispatchKeySet keys = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView -
+                                   c10::autocast_dispatch_keyset;
+  long index = 0;
+  if (keys == c10::DispatchKeySet(c10::DispatchKey::CUDA)) {
+    index = 1 + tensor.get_device();
+  } else if (keys != c10::DispatchKeySet(c10::DispatchKey::CPU) || is_pinned(tensor)) {
+    return call.original();
+  }
+  const auto key = dlx::python::checked(PyLong_FromLong(index));
+  // Borrowed, but entries are never replaced.
+  PyObject* known = PyDict_GetItemWithError(call.method.state, key.get());
+  if (known == nullptr) known = PyDict_SetDefault(call.method.state, key.get(), call.original().get());
+  return MethodCall::answer(dlx::python::checked(Py_XNewRef(known)));
+}
+
+PyObject* call_dlpack_device(PyObject* method, PyObject* const* args, size_t count,
+                             PyObject* keywords) {
+  return dlx::python::guard([&] {
+    return dlpack_device({*reinterpret_cast<NativeMethod*>(method), args, count, keywords});
+  });
+}
+
+}  // namespace
+
+PyObject* dlpack_device_method(PyObject* /*self*/, PyObject* original) {
+  return dlx::python::guard([&] {
+    return NativeMethod::create(call_dlpack_device, original, dlx::python::checked(PyDict_New()));
+  });
+}
+
+}  // namespace torch_dlpack_ext::binding

@@ -1,0 +1,20 @@
+// The functions of the extension module. _native.pyi gives their Python signatures.
+#pragma once
+
+#include <Python.h>
+
+namespace torch_dlpack_ext::binding {
+
+PyObject* from_dlpack(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords);
+PyObject* to_dlpack(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords);
+
+PyObject* dlpack_method(PyObject* self, PyObject* args);
+PyObject* dlpack_device_method(PyObject* self, PyObject* original);
+
+PyObject* self_test(PyObject* self, PyObject* unused);
+
+PyObject* call_slot(PyObject* self, PyObject* args);
+PyObject* call_stream_slot(PyObject* self, PyObject* args);
+PyObject* counting_deleter(PyObject* self, PyObject* unused);
+
+}  // namespace torch_dlpack_ext::binding

@@ -1,0 +1,78 @@
+#include "functions.h"
+
+#include <dlx/python/guard.h>
+
+#include "../torch/stream.h"
+#include "../torch/table.h"
+
+// The build defines it; the loader looks for it in the file before loading.
+#ifndef TORCH_DLPACK_EXT_KEY
+#define TORCH_DLPACK_EXT_KEY ""
+#endif
+
+namespace torch_dlpack_ext::binding {
+namespace {
+
+using dlx::python::detail::as_method;
+
+constexpr const char* kFromDLPackDoc =
+    "from_dlpack(obj, /, *, device=None, copy=None, require_contiguous=False, "
+    "require_alignment=0)\n--\n\n"
+    "Return a torch.Tensor on the memory of any DLPack producer or capsule.\n\n"
+    "It is a copy where copy is True, or where copy is None and the device or a negative\n"
+    "stride needs one. An unmet requirement raises BufferError.";
+
+constexpr const char* kToDLPackDoc =
+    "to_dlpack(tensor, /, *, versioned=True, read_only=False)\n--\n\n"
+    "Return a DLPack capsule on the tensor's memory, without ordering streams.";
+
+PyObject* has_gpu_stream(PyObject* /*self*/, PyObject* /*unused*/) {
+  return PyBool_FromLong(resolves_gpu_stream() ? 1 : 0);
+}
+
+PyMethodDef module_methods[] = {
+    {"from_dlpack", as_method(from_dlpack), METH_FASTCALL | METH_KEYWORDS, kFromDLPackDoc},
+    {"to_dlpack", as_method(to_dlpack), METH_FASTCALL | METH_KEYWORDS, kToDLPackDoc},
+    {"dlpack_method", dlpack_method, METH_VARARGS, nullptr},
+    {"dlpack_device_method", dlpack_device_method, METH_O, nullptr},
+    {"self_test", self_test, METH_NOARGS, nullptr},
+    {"resolves_gpu_stream", has_gpu_stream, METH_NOARGS, nullptr},
+    {"call_slot", call_slot, METH_VARARGS, nullptr},
+    {"call_stream_slot", call_stream_slot, METH_VARARGS, nullptr},
+    {"counting_deleter", counting_deleter, METH_NOARGS, nullptr},
+    {}};
+
+int fill_module(PyObject* module) {
+  try {
+    initialize();
+    void* address = const_cast<DLPackExchangeAPI*>(table().raw());
+    const auto number = dlx::python::checked(PyLong_FromVoidPtr(address));
+    const auto capsule = dlx::python::checked(
+        PyCapsule_New(address, dlx::python::detail::kTableCapsuleName, nullptr));
+    const bool added = PyModule_AddObjectRef(module, "table_address", number.get()) == 0 &&
+                       PyModule_AddObjectRef(module, "table", capsule.get()) == 0 &&
+                       PyModule_AddStringConstant(module, "key", TORCH_DLPACK_EXT_KEY) == 0;
+    return added ? 0 : -1;
+  } catch (...) {
+    dlx::python::detail::raise_in_python();
+    return -1;
+  }
+}
+
+PyModuleDef_Slot module_slots[] = {{Py_mod_exec, reinterpret_cast<void*>(fill_module)},
+#ifdef Py_GIL_DISABLED
+                                   {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+                                   {}};
+
+PyModuleDef module_definition = {
+    PyModuleDef_HEAD_INIT, "_native", nullptr, 0, module_methods, module_slots, nullptr, nullptr,
+    nullptr};
+
+}  // namespace
+}  // namespace torch_dlpack_ext::binding
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+PyMODINIT_FUNC PyInit__native() {
+  return PyModuleDef_Init(&torch_dlpack_ext::binding::module_definition);
+}

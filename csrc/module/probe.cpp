@@ -1,0 +1,61 @@
+// Raw calls for the conformance checker. ctypes loses a slot's return code when it sets an error.
+#include "functions.h"
+
+#include <atomic>
+#include <cstdint>
+
+#include <dlx/abi.h>
+
+namespace torch_dlpack_ext::binding {
+namespace {
+
+int to_pointer(PyObject* number, void* out) {
+  *static_cast<void**>(out) = PyLong_AsVoidPtr(number);
+  return PyErr_Occurred() == nullptr ? 1 : 0;
+}
+
+// (return code, the pending exception or None)
+PyObject* outcome(int code) {
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return Py_BuildValue("iN", code, value != nullptr ? value : Py_NewRef(Py_None));
+}
+
+void count_call(DLManagedTensorVersioned* managed) {
+  static_cast<std::atomic<int64_t>*>(managed->manager_ctx)->fetch_add(1);
+}
+
+}  // namespace
+
+PyObject* call_slot(PyObject* /*self*/, PyObject* args) {
+  void* slot = nullptr;
+  void* in = nullptr;
+  void* out = nullptr;
+  if (PyArg_ParseTuple(args, "O&O&O&", to_pointer, &slot, to_pointer, &in, to_pointer, &out) == 0) {
+    return nullptr;
+  }
+  return outcome(reinterpret_cast<int (*)(void*, void*)>(slot)(in, out));
+}
+
+PyObject* call_stream_slot(PyObject* /*self*/, PyObject* args) {
+  void* slot = nullptr;
+  void* out = nullptr;
+  int type = 0;
+  int id = 0;
+  if (PyArg_ParseTuple(args, "O&iiO&", to_pointer, &slot, &type, &id, to_pointer, &out) == 0) {
+    return nullptr;
+  }
+  const auto call = reinterpret_cast<int (*)(DLDeviceType, int32_t, void**)>(slot);
+  return outcome(call(static_cast<DLDeviceType>(type), id, static_cast<void**>(out)));
+}
+
+PyObject* counting_deleter(PyObject* /*self*/, PyObject* /*unused*/) {
+  return PyLong_FromVoidPtr(reinterpret_cast<void*>(count_call));
+}
+
+}  // namespace torch_dlpack_ext::binding

@@ -1,0 +1,95 @@
+// Everything that differs between torch versions.
+//
+// A few of torch's declarations are repeated here because their own headers would triple the build
+// time. The linker checks the functions, and the self-test checks the object layout.
+#pragma once
+
+#include <Python.h>
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/detail/XPUHooksInterface.h>
+#include <c10/core/Stream.h>
+#include <torch/csrc/Export.h>
+#include <torch/version.h>
+
+#include <functional>
+#include <optional>
+#include <type_traits>
+
+#include <dlx/abi.h>
+
+#define TORCH_AT_LEAST(major, minor) \
+  (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
+
+TORCH_PYTHON_API extern PyObject* THPVariableClass;
+
+#if TORCH_AT_LEAST(2, 10)
+TORCH_PYTHON_API PyObject* THPVariable_Wrap(at::TensorBase&& var);
+#elif TORCH_AT_LEAST(2, 6)
+TORCH_PYTHON_API PyObject* THPVariable_Wrap(const at::TensorBase& var);
+#else
+TORCH_PYTHON_API PyObject* THPVariable_Wrap(at::TensorBase var);
+#endif
+
+namespace at {
+TORCH_API DLManagedTensor* toDLPack(const Tensor& src);
+TORCH_API Tensor fromDLPack(DLManagedTensor* src, std::function<void(void*)> deleter);
+}  // namespace at
+
+namespace torch_dlpack_ext::compat {
+
+// How a Python tensor begins.
+struct TensorObject {
+  PyObject base;
+#if TORCH_AT_LEAST(2, 10)
+  at::Tensor payload;
+  const at::Tensor& tensor() const noexcept { return payload; }
+#else
+  c10::MaybeOwned<at::Tensor> payload;
+  const at::Tensor& tensor() const noexcept { return *payload; }
+#endif
+};
+
+// Whether dropping a reference to the storage may take the GIL, for its Python object.
+DLX_INLINE bool release_may_enter_python(const c10::intrusive_ptr<c10::StorageImpl>& storage) {
+#if TORCH_AT_LEAST(2, 10)
+  return storage->pyobj_slot()->load_pyobj() != nullptr && storage.use_count() <= 2;
+#else
+  return storage.use_count() == 1 && storage->pyobj_slot()->owns_pyobj();
+#endif
+}
+
+// The device_id that ATen gives an XPU device.
+inline int32_t xpu_dlpack_id(c10::DeviceIndex index) {
+#if TORCH_AT_LEAST(2, 16)
+  return index;
+#else
+  return at::detail::getXPUHooks().getGlobalIdxFromDevice(c10::Device(c10::kXPU, index));
+#endif
+}
+
+// The overloads that take `int` exist where torch has the member; those that take `long` stand in.
+template <class Stream>
+auto native_handle(const Stream& stream, int) -> std::optional<decltype(stream.native_handle())> {
+  return stream.native_handle();
+}
+template <class Stream>
+std::optional<void*> native_handle(const Stream& /*stream*/, long) {
+  return std::nullopt;
+}
+
+// torch.overrides.redispatch_function asks to skip the next __torch_function__ check.
+template <class State = at::impl::PythonTorchFunctionTLS>
+auto skips_torch_function(int) -> decltype(State::peek_skip_next()) {
+  return State::peek_skip_next();
+}
+inline bool skips_torch_function(long) { return false; }
+
+template <class State = at::impl::PythonTorchFunctionTLS>
+auto end_torch_function_skip(int) -> decltype(State::exchange_skip_next(false)) {
+  return State::exchange_skip_next(false);
+}
+inline bool end_torch_function_skip(long) { return false; }
+
+}  // namespace torch_dlpack_ext::compat

@@ -1,0 +1,150 @@
+#include "describe.h"
+
+#include <c10/core/impl/COW.h>
+
+#include <string_view>
+
+#include "aten_path.h"
+
+namespace torch_dlpack_ext {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+constexpr uint64_t kBackendBits = c10::full_backend_mask;
+uint64_t fake_key = 0;  // torch's C++ fake tensors, where it has them
+
+uint64_t bits(DispatchKeySet keys) { return keys.raw_repr() & ~kBackendBits; }
+
+// 0 on a torch that lacks the key.
+uint64_t key_named(std::string_view name) {
+  for (int at = 1; at < static_cast<int>(DispatchKey::EndOfFunctionalityKeys); ++at) {
+    const auto key = static_cast<DispatchKey>(at);
+    if (name == c10::toString(key)) return bits(DispatchKeySet(key));
+  }
+  return 0;
+}
+
+// `keys` stand between the tensor's memory and its values. One that is not known here is refused.
+[[noreturn]] DLX_COLD void refuse_keys(const c10::TensorImpl& impl, uint64_t keys) {
+  struct Refusal {
+    DispatchKeySet keys;
+    const char* message;
+  };
+  static constexpr Refusal kRefusals[] = {
+      {DispatchKeySet({DispatchKey::FuncTorchBatched, DispatchKey::Batched,
+                       DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize}),
+       "the tensor is a vmap, grad or functionalize wrapper with no memory of its own; "
+       "call the kernel from a torch.library custom op"},
+      {DispatchKeySet(DispatchKey::NestedTensor), "the tensor is nested; pass its values()"},
+      {DispatchKeySet({DispatchKey::Sparse, DispatchKey::SparseCsr}),
+       "the tensor is sparse; pass to_dense(), or its values and indices"},
+      {DispatchKeySet(DispatchKey::MkldnnCPU), "the tensor has mkldnn layout; pass to_dense()"},
+      {DispatchKeySet(DispatchKey::Quantized),
+       "the tensor is quantized; pass dequantize() or int_repr()"},
+      {DispatchKeySet(DispatchKey::ZeroTensor),
+       "the tensor is a ZeroTensor with no memory; pass clone()"},
+      {DispatchKeySet(DispatchKey::Conjugate),
+       "the tensor has the conjugate bit set, which DLPack cannot express; pass resolve_conj()"},
+      {DispatchKeySet(DispatchKey::Negative),
+       "the tensor has the negative bit set, which DLPack cannot express; pass resolve_neg()"},
+  };
+  for (const Refusal& refusal : kRefusals) {
+    if ((keys & bits(refusal.keys)) != 0) refuse(refusal.message);
+  }
+  refuse("the tensor is not a plain dense one: ", c10::toString(impl.key_set()), "; pass clone()");
+}
+
+bool is_python_fake(PyObject* object) {
+  using dlx::python::checked;
+  const auto module = checked(PyImport_ImportModule("torch._subclasses.fake_tensor"));
+  const auto type = checked(PyObject_GetAttrString(module.get(), "FakeTensor"));
+  return PyType_Check(type.get()) &&
+         PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.get())) != 0;
+}
+
+// Throws where torch forbids data_ptr(). Where it only warns, we hand out NULL and need not.
+void check_fake_access(c10::StorageImpl& storage) {
+  struct Silence : c10::WarningHandler {
+    void process(const c10::Warning& /*warning*/) override {}
+  } silence;
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  storage.mutable_data();
+}
+
+// Wrapper subclasses get a storage of the right size from the meta allocator.
+bool is_wrapper(const c10::TensorImpl& impl, const c10::StorageImpl& storage) {
+  return impl.is_python_dispatch() && storage.data() == nullptr &&
+         (storage.allocator() == c10::GetAllocator(c10::kMeta) || storage.nbytes() > 0);
+}
+
+}  // namespace
+
+void Describer::initialize() {
+  harmless_keys_ = bits(c10::autograd_dispatch_keyset_with_ADInplaceOrView) | key_named("Named");
+  for (int at = 0; at < static_cast<int>(c10::BackendComponent::EndOfBackendKeys); ++at) {
+    const auto backend = static_cast<c10::BackendComponent>(at + 1);
+    harmless_keys_ |= bits(c10::getAutocastRelatedKeySetFromBackend(backend));
+  }
+  fake_key = key_named("Fake");
+  if (Devices::is_tuned(c10::kCPU)) {
+    tuned_cpu_keys_ = DispatchKeySet(DispatchKey::CPU).raw_repr();
+    tuned_gpu_keys_ = DispatchKeySet(DispatchKey::CUDA).raw_repr();
+  }
+}
+
+c10::StorageImpl* Describer::describe_special(PyObject* object, DLTensor& out, Access access) {
+  const at::Tensor& tensor = unwrap(object);
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  constexpr DispatchKeySet kSignKeys({DispatchKey::Conjugate, DispatchKey::Negative});
+  const uint64_t allowed = harmless_keys_ | fake_key | bits(c10::python_ks) |
+                           bits(DispatchKeySet(DispatchKey::Dense)) |
+                           (access == Access::kCopy ? bits(kSignKeys) : 0);
+  if (const uint64_t keys = bits(impl.key_set()) & ~allowed) refuse_keys(impl, keys);
+
+  c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
+  if (storage == nullptr) refuse("the tensor has no storage; pass one that holds data");
+  const bool on_meta = storage->device_type() == c10::kMeta;
+  const bool fake = (bits(impl.key_set()) & fake_key) != 0 ||
+                    (on_meta && impl.is_python_dispatch() && is_python_fake(object));
+  if (fake) {
+    check_fake_access(*storage);
+  } else if (is_wrapper(impl, *storage)) {
+    refuse(Py_TYPE(object)->tp_name, " is a wrapper subclass with no memory of its own; pass the ",
+           "tensor that it wraps (for a DTensor, to_local())");
+  } else if (on_meta) {
+    refuse("the tensor is on the meta device and has no memory; materialise it with to_empty()");
+  }
+
+  // A subclass may compute these in Python, so each is read once.
+  const c10::IntArrayRef shape = impl.sizes();
+  const c10::IntArrayRef strides = impl.strides();
+  if (shape.size() != strides.size()) {
+    refuse("the tensor has ", shape.size(), " sizes and ", strides.size(), " strides; fix its class");
+  }
+  Geometry geometry{shape.data(), strides.data(), shape.size(), 0, impl.storage_offset(), false};
+  const DTypes::Entry& dtype = DTypes::of(c10::typeMetaToScalarType(impl.dtype()));
+  set_layout(geometry, dtype, out);
+  geometry.elements = dlx::detail::count_elements(out);
+  out.data = nullptr;
+  out.device = Devices::to_dlpack(fake ? impl.device() : storage->device());
+  if (fake) return nullptr;
+
+  const bool stays_shared =
+      access != Access::kWrite && c10::impl::cow::is_cow_data_ptr(storage->data_ptr());
+  void* base = stays_shared ? const_cast<void*>(storage->data()) : storage->mutable_data();
+  void* first = first_element(geometry, dtype, base, storage->nbytes());
+  // ATen would materialise a shared tensor, and recent versions refuse the sign bits.
+  if (!Devices::is_tuned(storage->device_type()) && !stays_shared && access != Access::kCopy) {
+    aten::locate(tensor, out);
+  } else if (first != nullptr && dlx::has_opaque_data(out.device.device_type)) {
+    out.data = base;
+    out.byte_offset = geometry.offset * dtype.itemsize;
+  } else {
+    out.data = first;
+  }
+  return storage;
+}
+
+}  // namespace torch_dlpack_ext

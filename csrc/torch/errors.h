@@ -1,0 +1,20 @@
+// Refusals, and torch's exceptions in the table's terms.
+#pragma once
+
+#include <dlx/python/object.h>
+
+#include <dlx/error.h>
+
+namespace torch_dlpack_ext {
+
+// A BufferError. The message gives the cause, the value at fault and the remedy, on one line.
+template <class... Parts>
+[[noreturn]] DLX_INLINE void refuse(Parts... parts) {
+  dlx::fail(dlx::ErrorKind::kBuffer, parts...);
+}
+
+// Inside a catch block: throws torch's exception again as one line of `kind`, or as kMemory if
+// memory ran out. Our own exceptions pass unchanged.
+[[noreturn]] DLX_COLD void rethrow_as(dlx::ErrorKind kind, const char* action);
+
+}  // namespace torch_dlpack_ext

@@ -1,0 +1,48 @@
+#include "export.h"
+
+#include <ATen/MapAllocator.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/COW.h>
+
+#include "import.h"
+
+namespace torch_dlpack_ext {
+namespace {
+
+bool owns_its_memory(c10::StorageImpl& storage) {
+  const c10::DataPtr& memory = storage.data_ptr();
+  // torch.load and shared memory leave no allocator. A re-imported export already holds the
+  // source; holding this tensor too would grow a chain with every round trip.
+  return has_torch_allocation(storage) || memory.get() == nullptr ||
+         memory.get_deleter() == c10::GetCPUAllocator()->raw_deleter() ||
+         at::MapAllocator::fromDataPtr(memory) != nullptr || is_reimported_export(memory);
+}
+
+// A write to the source moves the source to new memory, so a reader needs a share of its own.
+StoragePtr share_copy_on_write(c10::StorageImpl& storage, DLTensor& described) {
+  StoragePtr share = c10::impl::cow::lazy_clone_storage(storage);
+  if (described.data != nullptr) {
+    const auto offset = static_cast<const char*>(described.data) -
+                        static_cast<const char*>(storage.data());
+    described.data = static_cast<char*>(const_cast<void*>(share->data())) + offset;
+  }
+  return share;
+}
+
+}  // namespace
+
+StorageHold hold_special(PyObject* object, c10::StorageImpl* storage, DLTensor& described,
+                         Access access) {
+  if (storage == nullptr) return StorageHold({});
+  try {
+    StoragePtr held = access != Access::kWrite && c10::impl::cow::is_cow_data_ptr(storage->data_ptr())
+                          ? share_copy_on_write(*storage, described)
+                          : StoragePtr::reclaim_copy(storage);
+    if (owns_its_memory(*storage)) return StorageHold(std::move(held));
+    return StorageHold(std::move(held), dlx::python::KeepAlive(object));
+  } catch (...) {
+    rethrow_as(dlx::ErrorKind::kBuffer, "share the tensor's memory");
+  }
+}
+
+}  // namespace torch_dlpack_ext

@@ -1,0 +1,142 @@
+#include "import.h"
+
+#include <utility>
+
+#include "aten_path.h"
+#include "describe.h"
+#include "devices.h"
+#include "dtypes.h"
+#include "errors.h"
+
+namespace torch_dlpack_ext {
+namespace {
+
+// The context of a storage between alias() and adopt().
+char awaiting_owner;
+
+template <class Managed>
+void delete_imported(void* managed) {
+  dlx::Tensor::adopt(static_cast<Managed*>(managed));
+}
+
+template <class Managed>
+bool holds_own(const c10::DataPtr& memory) noexcept {
+  const auto* managed = memory.cast_context<Managed>(delete_imported<Managed>);
+  return managed != nullptr && find_own(managed->dl_tensor) != nullptr;
+}
+
+c10::DataPtr unowned(void* data, c10::Device device) {
+  return {data, &awaiting_owner, nullptr, device};
+}
+
+// One of our own on its original storage. Undefined where it needs a storage of its own.
+at::Tensor restore(const dlx::ValidView& view, const StorageHold& hold, c10::ScalarType dtype) {
+  const StoragePtr& storage = hold.storage();
+  // Only a new storage can keep the source, and with it the memory's real owner, alive.
+  if (!storage || hold.holds_source()) return {};
+  if (view.footprint().elements == 0) {
+    return storage->nbytes() == 0 ? tensor_on(storage, view.raw(), dtype) : at::Tensor();
+  }
+  const uint64_t start = reinterpret_cast<uintptr_t>(view.raw().data) + view.raw().byte_offset -
+                         reinterpret_cast<uintptr_t>(storage->data());
+  const auto bytes = static_cast<uint64_t>(view.footprint().bytes_after);
+  if (DLX_UNLIKELY(start > storage->nbytes() || bytes > storage->nbytes() - start)) {
+    refuse("the exported memory is gone: its storage was resized or moved; export the tensor again");
+  }
+  const uint32_t itemsize = DTypes::of(dtype).itemsize;
+  if (DLX_UNLIKELY((start & (itemsize - 1)) != 0)) return {};
+  return tensor_on(storage, view.raw(), dtype, static_cast<int64_t>(start / itemsize));
+}
+
+at::Tensor alias_through_aten(const dlx::ValidView& view, c10::Device device,
+                              c10::ScalarType dtype) {
+  at::Tensor tensor = aten::alias(view, device, dtype);
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  storage.set_data_ptr_noswap(
+      unowned(storage.nbytes() == 0 ? nullptr : storage.mutable_data(), storage.device()));
+  return tensor;
+}
+
+}  // namespace
+
+int32_t find_reversed_axis(const DLTensor& tensor) noexcept {
+  for (int32_t axis = 0; tensor.strides != nullptr && axis < tensor.ndim; ++axis) {
+    if (DLX_UNLIKELY(tensor.strides[axis] < 0)) return axis;
+  }
+  return -1;
+}
+
+at::Tensor tensor_on(StoragePtr storage, const DLTensor& layout, c10::ScalarType dtype,
+                     int64_t offset) {
+  const c10::Device device = storage->device();
+  const c10::DispatchKeySet keys =
+      device.is_cpu() ? c10::DispatchKeySet(c10::DispatchKey::CPU)
+                      : c10::DispatchKeySet(c10::computeDispatchKey(dtype, c10::kStrided, device));
+  auto impl = c10::make_intrusive<c10::TensorImpl, c10::UndefinedTensorImpl>(
+      c10::Storage(std::move(storage)), keys, caffe2::TypeMeta::fromScalarType(dtype));
+  const auto rank = static_cast<size_t>(layout.ndim);
+  const c10::IntArrayRef shape(layout.shape, rank);
+  if (layout.strides != nullptr) {
+    impl->set_sizes_and_strides(shape, c10::IntArrayRef(layout.strides, rank), offset);
+  } else {
+    impl->set_sizes_contiguous(shape);
+    impl->set_storage_offset(offset);
+  }
+  return at::Tensor(std::move(impl));
+}
+
+at::Tensor alias(const dlx::ValidView& view) {
+  const c10::ScalarType dtype = DTypes::to_torch(view.dtype(), view.flags());
+  if (const int32_t axis = find_reversed_axis(view.raw()); DLX_UNLIKELY(axis >= 0)) {
+    refuse("stride ", view.raw().strides[axis], " on axis ", axis,
+           " is negative, which torch cannot hold; pass a copy");
+  }
+  try {
+    const c10::Device device = Devices::to_torch(view.device());
+    if (!device.is_cpu()) Devices::start_backend(device.type());
+    if (const StorageHold* hold = find_own(view.raw())) {
+      if (at::Tensor own = restore(view, *hold, dtype); own.defined()) return own;
+    }
+    if (DLX_UNLIKELY(!Devices::is_tuned(device.type()))) {
+      return alias_through_aten(view, device, dtype);
+    }
+    void* data = const_cast<void*>(view.data<const void>());
+    auto storage = c10::make_intrusive<c10::StorageImpl>(
+        c10::StorageImpl::use_byte_size_t(), view.footprint().bytes_after, unowned(data, device),
+        /*allocator=*/nullptr, /*resizable=*/false);
+    return tensor_on(std::move(storage), view.raw(), dtype);
+  } catch (...) {
+    rethrow_as(dlx::ErrorKind::kBuffer, "import the tensor");
+  }
+}
+
+dlx::python::Ref to_python(at::Tensor tensor) {
+  try {
+    return dlx::python::checked(THPVariable_Wrap(std::move(tensor)));
+  } catch (const c10::Error&) {
+    // Where Python is out of memory, recent versions throw on top of the MemoryError.
+    if (PyErr_Occurred() != nullptr) throw dlx::python::PythonError();
+    throw;
+  }
+}
+
+void adopt(PyObject* object, dlx::Tensor source) noexcept {
+  c10::DataPtr& memory = unwrap(object)
+                             .unsafeGetTensorImpl()
+                             ->unsafe_storage()
+                             .unsafeGetStorageImpl()
+                             ->_mutable_data_ptr_no_checks();
+  // A tensor on its original storage has no more use for `source`.
+  if (memory.get_context() != &awaiting_owner) return;
+  memory = source.format() == dlx::Format::kVersioned
+               ? c10::DataPtr(memory.get(), source.release(),
+                              delete_imported<DLManagedTensorVersioned>, memory.device())
+               : c10::DataPtr(memory.get(), source.release_legacy(),
+                              delete_imported<DLManagedTensor>, memory.device());
+}
+
+bool is_reimported_export(const c10::DataPtr& memory) noexcept {
+  return holds_own<DLManagedTensorVersioned>(memory) || holds_own<DLManagedTensor>(memory);
+}
+
+}  // namespace torch_dlpack_ext

@@ -1,0 +1,15 @@
+// Torch's current stream, with no CUDA toolkit at build time.
+#pragma once
+
+#include "compat.h"
+
+namespace torch_dlpack_ext {
+
+// NULL for the default stream and for a device without streams; throws rather than guess.
+// Takes the GIL where it needs it.
+void* current_stream(DLDevice device);
+
+// Whether torch's C function for the CUDA or ROCm stream was found. Makes no device call.
+bool resolves_gpu_stream() noexcept;
+
+}  // namespace torch_dlpack_ext

@@ -1,0 +1,63 @@
+#include "table.h"
+
+#include <atomic>
+#include <utility>
+
+#include <dlx/python/producer.h>
+
+#include "allocate.h"
+#include "describe.h"
+#include "export.h"
+#include "import.h"
+#include "stream.h"
+
+namespace torch_dlpack_ext {
+namespace {
+
+struct TorchProducer : dlx::python::ProducerBase {
+  // Torch's __dlpack__ would export much of what we refuse, with wrong values.
+  static constexpr bool kRefusalsAreFinal = true;
+
+  DLX_INLINE static void borrow(PyObject* object, DLTensor& out) {
+    Describer::describe(object, out);
+  }
+  DLX_INLINE static dlx::Tensor export_tensor(PyObject* object) {
+    return torch_dlpack_ext::export_tensor(object);
+  }
+  static dlx::python::Ref wrap(const dlx::ValidView& view) { return to_python(alias(view)); }
+  static void adopt(PyObject* object, dlx::Tensor source) noexcept {
+    torch_dlpack_ext::adopt(object, std::move(source));
+  }
+  static dlx::Tensor allocate(const DLTensor& prototype) {
+    return torch_dlpack_ext::allocate(prototype);
+  }
+  static void* current_stream(DLDevice device) { return torch_dlpack_ext::current_stream(device); }
+};
+
+}  // namespace
+
+void initialize() {
+  static std::atomic<bool> done{false};
+  if (done.load()) return;
+  Devices::initialize();
+  DTypes::initialize();
+  Describer::initialize();
+  dlx::python::detail::PythonPass::watch_shutdown();
+  done.store(true);
+}
+
+dlx::python::Table table() noexcept {
+  return dlx::python::Table(&dlx::python::kTable<TorchProducer>);
+}
+
+}  // namespace torch_dlpack_ext
+
+int64_t TorchDLPackExchangeAPIPtr() {
+  const dlx::python::detail::GilLock locked;
+  try {
+    torch_dlpack_ext::initialize();
+  } catch (const std::exception&) {
+    return 0;
+  }
+  return reinterpret_cast<intptr_t>(torch_dlpack_ext::table().raw());
+}
