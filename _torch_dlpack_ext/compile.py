@@ -1,0 +1,105 @@
+"""Compiles the library for this interpreter's torch. The one list of sources and flags.
+
+Always a process of its own: `python -m _torch_dlpack_ext.compile FOLDER`.
+"""
+
+import argparse
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from . import fingerprint, store
+from .settings import SOURCE_DIR
+
+if sys.platform == "win32":
+    _COMPILE_FLAGS = ["/O2", "/EHsc", "/DNOMINMAX"]
+    _LINK_FLAGS = []
+else:
+    _COMPILE_FLAGS = ["-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
+    _LINK_FLAGS = []
+if sys.platform == "linux":
+    _COMPILE_FLAGS += ["-fno-plt"]
+    _LINK_FLAGS += ["-ldl"]
+
+
+def unity_source(key: str) -> str:
+    """All sources as one unit: torch's headers are parsed once, and calls inline across files."""
+    sources = [*sorted(SOURCE_DIR.glob("torch/*.cpp")), *sorted(SOURCE_DIR.glob("module/*.cpp"))]
+    includes = "".join(f'#include "{path.parent.name}/{path.name}"\n' for path in sources)
+    return f'#define TORCH_DLPACK_EXT_KEY "{key}"\n{includes}'
+
+
+def _compile_here(key: str) -> Path:
+    import setuptools
+    from torch.utils import cpp_extension
+
+    if sys.platform != "win32":
+        compiler = cpp_extension.get_cxx_compiler()
+        if shutil.which(shlex.split(compiler)[0]) is None:
+            raise SystemExit(f"error: no C++ compiler: {compiler} was not found")
+        # Torch's choice, not the one that built Python. Older setuptools compiles C++ with CC.
+        os.environ.update(CC=compiler, CXX=compiler)
+    Path("library.cpp").write_text(unity_source(key), encoding="utf-8")
+    extension = cpp_extension.CppExtension(  # type: ignore[no-untyped-call]
+        "_native",
+        ["library.cpp"],
+        include_dirs=[str(SOURCE_DIR), str(SOURCE_DIR / "include")],
+        extra_compile_args=_COMPILE_FLAGS,
+        extra_link_args=_LINK_FLAGS,
+    )
+    setuptools.setup(
+        name="native",
+        ext_modules=[extension],
+        cmdclass={"build_ext": cpp_extension.BuildExtension.with_options(use_ninja=False)},  # type: ignore[no-untyped-call]
+        script_args=["--no-user-cfg", "build_ext", "--build-lib=out", "--build-temp=objects"],
+    )
+    return next(Path("out").absolute().glob("_native.*"))
+
+
+def _remove_abandoned_builds(folder: Path) -> None:
+    """By age, since a fresh one may belong to another host."""
+    for leftover in folder.glob("build-*"):
+        with contextlib.suppress(OSError):
+            if time.time() - leftover.stat().st_mtime > 24 * 3600:
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+
+
+def compile_into(folder: Path, key: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_builds(folder)
+    private = tempfile.mkdtemp(dir=folder, prefix="build-")
+    try:
+        os.chdir(private)
+        built = _compile_here(key)
+        # A library that fails its self-test, or crashes, does so here and is never published.
+        store.load_unchecked(built)
+        return store.publish(built, folder, key)
+    finally:
+        os.chdir(folder)
+        shutil.rmtree(private, ignore_errors=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=lambda text: Path(text).absolute())
+    parser.add_argument("--key", help="fail unless this interpreter's torch has this key")
+    arguments = parser.parse_args()
+    os.environ["TORCH_DLPACK_EXT_DISABLE"] = "1"
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        raise SystemExit(f"error: {sys.executable} has no torch: {error}") from error
+    key = fingerprint.key()
+    if arguments.key not in (None, key):
+        raise SystemExit(f"error: torch at {torch.__file__} has changed since the program started")
+    print(compile_into(arguments.folder, key))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

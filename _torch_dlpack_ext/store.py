@@ -1,0 +1,67 @@
+"""Library files, named KEY.CHECKSUM.so so that one rename publishes a file with its own proof."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from ._native import Native
+
+_SUFFIX = ".pyd" if sys.platform == "win32" else ".so"
+_MODULE_NAME = "_torch_dlpack_ext._native"
+
+
+class UnusableLibraryError(Exception):
+    pass
+
+
+def _file_name(key: str, content: bytes) -> str:
+    return f"{key}.{zlib.crc32(content):08x}{_SUFFIX}"
+
+
+def libraries_in(folder: Path) -> list[Path]:
+    """For any torch. Raises OSError for a folder that cannot be listed."""
+    return [folder / name for name in sorted(os.listdir(folder)) if name.endswith(_SUFFIX)]
+
+
+def publish(built: Path, folder: Path, key: str) -> Path:
+    """Move a finished library into `folder`, which must be on the same file system."""
+    with built.open("r+b") as library:
+        target = folder / _file_name(key, library.read())
+        os.fsync(library.fileno())
+    os.replace(built, target)
+    return target
+
+
+def load(path: Path, key: str) -> Native:
+    """Check the file first: the dynamic loader kills the process over a truncated one."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UnusableLibraryError(f"{path.name} cannot be read ({error.strerror})") from error
+    if path.name != _file_name(key, content):
+        raise UnusableLibraryError(f"{path.name} is truncated or damaged")
+    if key.encode() not in content:
+        raise UnusableLibraryError(f"{path.name} was built for another torch")
+    return load_unchecked(path)
+
+
+def load_unchecked(path: Path) -> Native:
+    loader = importlib.machinery.ExtensionFileLoader(_MODULE_NAME, str(path))
+    spec = importlib.machinery.ModuleSpec(_MODULE_NAME, loader, origin=str(path))
+    spec.has_location = True
+    try:
+        module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+        module.self_test()
+    except Exception as error:
+        raise UnusableLibraryError(f"{path.name} does not work here ({error})") from error
+    # So that its functions can be pickled.
+    sys.modules[_MODULE_NAME] = module
+    return cast("Native", module)

@@ -1,0 +1,113 @@
+"""`python -m torch_dlpack_ext`."""
+
+import argparse
+import dataclasses
+import json
+import shlex
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from _torch_dlpack_ext import attach, library, settings
+
+from . import get_include, status
+
+
+def _gpu_stream_matches() -> bool | None:
+    """Whether the active table reports torch's side stream. None without a GPU or our library."""
+    if library.loaded is None or not status().active or not torch.cuda.is_available():
+        return None
+    from .conformance._raw import CUDA, ROCM, Table
+
+    side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(side):
+        answer = Table.of(torch.Tensor).stream(ROCM if torch.version.hip else CUDA, side.device.index)
+    return answer.code == 0 and answer.value == side.cuda_stream
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    attach.install(build=False)
+    state, stream_matches = status(), _gpu_stream_matches()
+    if arguments.json:
+        extras = {"torch": str(torch.__version__), "gpu_stream_matches": stream_matches}
+        print(json.dumps(dataclasses.asdict(state) | extras, indent=2))
+    else:
+        version = " (DLPack {}.{})".format(*state.version) if state.version else ""
+        stream = {True: "same as torch's", False: "NOT torch's: report this bug", None: None}
+        rows = [
+            ("torch", str(torch.__version__)),
+            ("table", f"{state.owner or 'none'}{version}"),
+            ("library", state.library),
+            ("methods", "native" if state.protocol else None),
+            ("stream", stream[stream_matches]),
+            *(("looked in", f"{folder}: {found}") for folder, found in state.searched.items()),
+            ("why", state.reason),
+            ("to fix", state.remedy),
+        ]
+        print("\n".join(f"{label + ':':11}{text}" for label, text in rows if text))
+    return 0 if state.active and stream_matches is not False else 1
+
+
+def _build(_: argparse.Namespace) -> int:
+    print(library.obtain(retry=True).__file__)
+    return 0
+
+
+def _includes(_: argparse.Namespace) -> int:
+    folders = [get_include(), sysconfig.get_path("include")]
+    # Conda moves torch's headers to the prefix.
+    roots = [Path(torch.__file__).parent, Path(sys.base_prefix), Path(sys.base_prefix, "Library")]
+    folders += [str(r / "include") for r in roots if (r / "include/ATen/dlpack.h").exists()][:1]
+    print(shlex.join(f"-I{folder}" for folder in folders))
+    return 0
+
+
+def _cmake_dir(_: argparse.Namespace) -> int:
+    print(settings.SOURCE_DIR / "cmake")
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from . import conformance
+
+    try:
+        report = conformance.check(
+            arguments.target, progress=lambda line: print(line, file=sys.stderr, flush=True)
+        )
+    except conformance.TargetError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    print(report.to_json() if arguments.json else report)
+    return 0 if report.passed else 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m torch_dlpack_ext")
+    parser.set_defaults(run=_status, json=False)
+    commands = parser.add_subparsers(metavar="COMMAND")
+    for name, run, summary in (
+        ("status", _status, "say which table is active and why (the default); exit 0 if ours"),
+        ("build", _build, "build the library now unless it is ready, and print its path"),
+        ("includes", _includes, "print the -I flags for the C++ kit"),
+        ("cmakedir", _cmake_dir, "print the folder of the kit's CMake package"),
+        ("check", _check, "check an exchange table against the DLPack specification"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        if name in ("status", "check"):
+            command.add_argument("--json", action="store_true", help="print JSON")
+        if name == "check":
+            help_text = "torch (the default), torch-native, or module:function giving samples"
+            command.add_argument("target", nargs="?", default="torch", help=help_text)
+    arguments = parser.parse_args()
+    try:
+        return int(arguments.run(arguments))
+    except library.UnavailableError as error:
+        print(error, file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,72 @@
+"""Which table is active, and why."""
+
+import contextlib
+import dataclasses
+
+import torch
+
+from _torch_dlpack_ext import attach, fingerprint, library, settings, tables
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """The state of torch.Tensor. A consumer may still use a table that it cached earlier."""
+
+    active: bool
+    """Whether the table is ours."""
+    owner: str | None
+    """"torch_dlpack_ext", "torch" or "other"; None where there is no table."""
+    version: tuple[int, int] | None
+    """The table's DLPack version."""
+    library: str | None
+    """The path of our library, if it is loaded."""
+    protocol: bool
+    """Whether Tensor.__dlpack__ is our native method."""
+    reason: str | None
+    """Why the table is not ours."""
+    remedy: str | None
+    """What would make it ours."""
+    searched: dict[str, str]
+    """Each folder in which the library was looked for, and what was there."""
+
+
+def _missing_library() -> library.UnavailableError | None:
+    from _torch_dlpack_ext.build import recorded_failure
+
+    cache = settings.cache_dir()
+    with contextlib.suppress(OSError):
+        if cache is not None and (recorded := recorded_failure(cache, fingerprint.key())):
+            return recorded
+    return library.failure
+
+
+def _explain(owner: str | None) -> tuple[str | None, str | None]:
+    if owner == "torch_dlpack_ext":
+        return None, None
+    if settings.is_set("DISABLE"):
+        return "TORCH_DLPACK_EXT_DISABLE=1 is set", "unset TORCH_DLPACK_EXT_DISABLE"
+    if library.loaded is None and (failure := _missing_library()):
+        return failure.cause, failure.remedy
+    if owner == "other":
+        return "another package attached its table", "call torch_dlpack_ext.install(force=True)"
+    return "ours was uninstalled", "call torch_dlpack_ext.install()"
+
+
+def status() -> Status:
+    """Report whose table torch.Tensor has now and, if it is not ours, why. Changes nothing."""
+    table = tables.attribute_of(torch.Tensor)
+    owner = attach.owner_of(table)
+    chain = []
+    with contextlib.suppress(ValueError):
+        chain = tables.version_chain(tables.address_of(table))
+    reason, remedy = _explain(owner)
+    return Status(
+        active=owner == "torch_dlpack_ext",
+        owner=owner,
+        version=chain[0][1] if chain else None,
+        library=library.loaded.__file__ if library.loaded else None,
+        protocol=attach.has_native_methods(),
+        reason=reason,
+        remedy=remedy,
+        searched={str(folder): found for folder, found in library.searched.items()},
+    )
