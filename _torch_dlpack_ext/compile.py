@@ -20,7 +20,8 @@ if sys.platform == "win32":
     _COMPILE_FLAGS = ["/O2", "/EHsc", "/DNOMINMAX"]
     _LINK_FLAGS = []
 else:
-    _COMPILE_FLAGS = ["-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
+    # Vector copies of freshly written fields stall the processor.
+    _COMPILE_FLAGS = ["-O2", "-fno-tree-vectorize", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
     _LINK_FLAGS = []
 if sys.platform == "linux":
     _COMPILE_FLAGS += ["-fno-plt"]

@@ -137,7 +137,7 @@ DLX_NOINLINE py::Ref import_copy(const dlx::ValidView& view, const ImportOptions
 
 py::Ref import_object(PyObject* object, const ImportOptions& options) {
   dlx::Tensor source = fetch(object, options);
-  const dlx::ValidView view(source.view());
+  const dlx::ValidView view = source.valid_view();
   if (DLX_UNLIKELY(options.copy == true || find_reversed_axis(view.raw()) >= 0 ||
                    (options.device && *options.device != Devices::to_torch(view.device())))) {
     return import_copy(view, options);

@@ -13,7 +13,7 @@
 namespace torch_dlpack_ext::binding {
 namespace {
 
-using dlx::python::detail::as_method;
+using dlx::python::as_method;
 
 constexpr const char* kFromDLPackDoc =
     "from_dlpack(obj, /, *, device=None, copy=None, require_contiguous=False, "

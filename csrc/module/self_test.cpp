@@ -35,7 +35,7 @@ void run_self_test() {
   int64_t shape[] = {2, 3};
   const dlx::Tensor memory =
       table().allocate({nullptr, dlx::kCpu, 2, dlx::dtype_of<float>, shape, nullptr, 0});
-  const at::Tensor tensor = alias(dlx::ValidView(memory.view()));
+  const at::Tensor tensor = alias(memory.valid_view());
   const dlx::python::Ref object = to_python(tensor);
   // Compared before anything is read through it.
   expect(is_tensor(object.get()) && unwrap(object.get()).is_same(tensor), "the Python object");

@@ -49,19 +49,19 @@ DLX_NOINLINE StoragePtr device_storage(const dlx::View& wanted, c10::ScalarType 
 }  // namespace
 
 dlx::Tensor allocate(const DLTensor& prototype) {
-  const dlx::View wanted(prototype);
-  const int64_t bytes = wanted.byte_count();
+  const int64_t elements = dlx::detail::count_elements(prototype);
+  const int64_t bytes = dlx::detail::count_bytes(elements, prototype.dtype, 0);
   const c10::ScalarType dtype = DTypes::to_torch(prototype.dtype, 0);
   const bool on_cpu = prototype.device.device_type == kDLCPU;
   try {
-    StorageBuilder builder(StorageHold(on_cpu && Devices::is_tuned(c10::kCPU)
+    dlx::Builder<StorageHold, BlockPool> builder(StorageHold(on_cpu && Devices::is_tuned(c10::kCPU)
                                            ? storage_from(c10::GetCPUAllocator(), bytes)
-                                           : device_storage(wanted, dtype, bytes)),
+                                           : device_storage(dlx::View(prototype), dtype, bytes)),
                            prototype.ndim);
     return builder.data(bytes == 0 ? nullptr : builder.owner().storage()->mutable_data())
         .dtype(prototype.dtype)
         .device(on_cpu ? dlx::kCpu : prototype.device)
-        .shape(wanted.shape())
+        .shape(dlx::Extents(prototype.shape, static_cast<size_t>(prototype.ndim)))
         .build_unchecked();
   } catch (...) {
     rethrow_as(dlx::ErrorKind::kRuntime, "allocate the tensor");

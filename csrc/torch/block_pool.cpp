@@ -43,18 +43,6 @@ std::atomic<Link*>& bucket_of(uintptr_t block) noexcept {
 
 }  // namespace
 
-void* BlockPool::allocate_elsewhere(size_t bytes) {
-  // Threads start a cache line of flags apart.
-  static std::atomic<uint32_t> next_start{0};
-  uint32_t slot = group_ == kNoGroup ? next_start.fetch_add(64) : group_ + kGroupSlots;
-  for (uint32_t tries = 0; tries < 4 * kGroupSlots; ++tries, ++slot) {
-    slot %= kSlots;
-    group_ = slot - slot % kGroupSlots;
-    if (claim(slot)) return arena_[slot];
-  }
-  return allocate_listed(bytes);
-}
-
 void* BlockPool::allocate_listed(size_t bytes) {
   auto* link = static_cast<Link*>(::operator new(sizeof(Link) + bytes));
   std::atomic<Link*>& head = bucket_of(reinterpret_cast<uintptr_t>(link + 1));

@@ -27,14 +27,17 @@ class BlockPool {
   static constexpr size_t kSlotBytes = 256;
   static constexpr uint32_t kSlots = 4096;
 
+  // On any thread.
   DLX_INLINE static void* allocate(size_t bytes, size_t /*alignment*/) {
-    if (DLX_UNLIKELY(bytes > kSlotBytes)) return allocate_listed(bytes);
-    // Staying within one small group keeps a call's blocks in the cache.
-    const uint32_t group = group_;
-    for (uint32_t slot = group; group != kNoGroup && slot < group + kGroupSlots; ++slot) {
-      if (claim(slot)) return arena_[slot];
-    }
-    return allocate_elsewhere(bytes);
+    uint32_t& group = shared_group_;
+    if (DLX_UNLIKELY(group == kNoGroup)) group = first_group();
+    return allocate_in<Half::kShared>(group, bytes);
+  }
+
+  // For callers that one lock keeps apart. They have half of the arena to themselves, which saves
+  // an atomic exchange: a quarter of an export.
+  DLX_INLINE static void* allocate_serially(size_t bytes) {
+    return allocate_in<Half::kSerial>(serial_group_, bytes);
   }
 
   DLX_INLINE static void deallocate(void* block, size_t /*alignment*/) noexcept {
@@ -52,6 +55,9 @@ class BlockPool {
   }
 
  private:
+  enum class Half : uint8_t { kSerial, kShared };
+  static constexpr uint32_t kHalfSlots = kSlots / 2;
+  // Staying within one small group keeps a call's blocks in the cache.
   static constexpr uint32_t kGroupSlots = 8;
   static constexpr uint32_t kNoGroup = kSlots;
 
@@ -59,23 +65,45 @@ class BlockPool {
     return address - reinterpret_cast<uintptr_t>(arena_);
   }
 
-  DLX_INLINE static bool claim(uint32_t slot) noexcept {
-    if (busy_[slot].load(std::memory_order_relaxed) ||
-        busy_[slot].exchange(true, std::memory_order_acquire)) {
-      return false;
+  template <Half kHalf>
+  DLX_INLINE static void* claim(uint32_t group) noexcept {
+    const uint32_t first = group + (kHalf == Half::kShared ? kHalfSlots : 0);
+    for (uint32_t slot = first; slot < first + kGroupSlots; ++slot) {
+      if (busy_[slot].load(std::memory_order_acquire)) continue;
+      if constexpr (kHalf == Half::kSerial) {
+        busy_[slot].store(true, std::memory_order_relaxed);
+      } else if (busy_[slot].exchange(true, std::memory_order_acquire)) {
+        continue;
+      }
+      ASAN_UNPOISON_MEMORY_REGION(arena_[slot], kSlotBytes);
+      return arena_[slot];
     }
-    ASAN_UNPOISON_MEMORY_REGION(arena_[slot], kSlotBytes);
-    return true;
+    return nullptr;
   }
 
-  DLX_NOINLINE static void* allocate_elsewhere(size_t bytes);
+  template <Half kHalf>
+  DLX_INLINE static void* allocate_in(uint32_t& group, size_t bytes) {
+    for (int tries = 0; bytes <= kSlotBytes && tries < 4; ++tries) {
+      if (void* block = claim<kHalf>(group)) return block;
+      group = (group + kGroupSlots) % kHalfSlots;
+    }
+    return allocate_listed(bytes);
+  }
+
+  // Threads start a cache line of flags apart.
+  static uint32_t first_group() noexcept {
+    static std::atomic<uint32_t> threads{0};
+    return threads.fetch_add(1) * 64 % kHalfSlots;
+  }
+
   DLX_NOINLINE static void* allocate_listed(size_t bytes);
   DLX_NOINLINE static void deallocate_listed(void* block) noexcept;
   static bool is_listed(uintptr_t address) noexcept;
 
   alignas(64) static inline std::byte arena_[kSlots][kSlotBytes];
   alignas(64) static inline std::atomic<bool> busy_[kSlots];
-  static inline thread_local uint32_t group_ = kNoGroup;
+  static inline uint32_t serial_group_ = 0;
+  static inline thread_local uint32_t shared_group_ = kNoGroup;
 };
 
 }  // namespace torch_dlpack_ext

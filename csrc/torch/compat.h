@@ -14,8 +14,9 @@
 #include <torch/version.h>
 
 #include <functional>
+#include <new>
 #include <optional>
-#include <type_traits>
+#include <utility>
 
 #include <dlx/abi.h>
 
@@ -26,10 +27,8 @@ TORCH_PYTHON_API extern PyObject* THPVariableClass;
 
 #if TORCH_AT_LEAST(2, 10)
 TORCH_PYTHON_API PyObject* THPVariable_Wrap(at::TensorBase&& var);
-#elif TORCH_AT_LEAST(2, 6)
-TORCH_PYTHON_API PyObject* THPVariable_Wrap(const at::TensorBase& var);
-#else
-TORCH_PYTHON_API PyObject* THPVariable_Wrap(at::TensorBase var);
+#elif !TORCH_AT_LEAST(2, 9)
+TORCH_PYTHON_API c10::impl::PyInterpreter* getPyInterpreter();
 #endif
 
 namespace at {
@@ -50,6 +49,29 @@ struct TensorObject {
   const at::Tensor& tensor() const noexcept { return *payload; }
 #endif
 };
+
+// The Python tensor for a new C++ one that has none yet; NULL with an exception set on failure.
+DLX_INLINE PyObject* wrap_new(at::Tensor&& tensor) {
+#if TORCH_AT_LEAST(2, 10)
+  return THPVariable_Wrap(std::move(tensor));
+#else
+  // These versions' own function copies the reference and looks for __torch_dispatch__, which is
+  // a sixth of an import. A plain Tensor needs neither.
+  auto* type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
+  PyObject* object = type->tp_alloc(type, 0);
+  if (object == nullptr) return nullptr;
+  c10::impl::PyObjectSlot* slot = tensor.unsafeGetTensorImpl()->pyobj_slot();
+#if TORCH_AT_LEAST(2, 9)
+  slot->init_pyobj(object);
+#else
+  slot->init_pyobj(getPyInterpreter(), object,
+                   c10::impl::PyInterpreterStatus::DEFINITELY_UNINITIALIZED);
+#endif
+  using Payload = c10::MaybeOwned<at::Tensor>;
+  new (&reinterpret_cast<TensorObject*>(object)->payload) Payload(Payload::owned(std::move(tensor)));
+  return object;
+#endif
+}
 
 // Whether dropping a reference to the storage may take the GIL, for its Python object.
 DLX_INLINE bool release_may_enter_python(const c10::intrusive_ptr<c10::StorageImpl>& storage) {

@@ -48,7 +48,7 @@ at::Tensor alias_as_words(const dlx::ValidView& source, c10::DimVector& reversed
     words.data = static_cast<char*>(words.data) + words.byte_offset - before;
     words.byte_offset = 0;
   }
-  return alias(dlx::ValidView(dlx::View(words)));
+  return alias(dlx::ValidView(words));
 }
 
 }  // namespace

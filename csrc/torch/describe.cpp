@@ -94,7 +94,19 @@ void Describer::initialize() {
   }
 }
 
-c10::StorageImpl* Describer::describe_special(PyObject* object, DLTensor& out, Access access) {
+c10::StorageImpl* Describer::describe(PyObject* object, DLTensor& out, Access access) {
+  if (!is_tensor(object)) {
+    dlx::fail(dlx::ErrorKind::kType, "expected a torch.Tensor, got ", Py_TYPE(object)->tp_name,
+              "; convert it first");
+  }
+  try {
+    return describe_tensor(object, out, access);
+  } catch (...) {
+    rethrow_as(dlx::ErrorKind::kBuffer, "give the tensor's memory");
+  }
+}
+
+c10::StorageImpl* Describer::describe_tensor(PyObject* object, DLTensor& out, Access access) {
   const at::Tensor& tensor = unwrap(object);
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   constexpr DispatchKeySet kSignKeys({DispatchKey::Conjugate, DispatchKey::Negative});
@@ -103,7 +115,7 @@ c10::StorageImpl* Describer::describe_special(PyObject* object, DLTensor& out, A
                            (access == Access::kCopy ? bits(kSignKeys) : 0);
   if (const uint64_t keys = bits(impl.key_set()) & ~allowed) refuse_keys(impl, keys);
 
-  c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
+  c10::StorageImpl* storage = storage_of(impl);
   if (storage == nullptr) refuse("the tensor has no storage; pass one that holds data");
   const bool on_meta = storage->device_type() == c10::kMeta;
   const bool fake = (bits(impl.key_set()) & fake_key) != 0 ||

@@ -10,6 +10,7 @@
 #include "devices.h"
 #include "dtypes.h"
 #include "errors.h"
+#include "fields.h"
 
 namespace torch_dlpack_ext {
 
@@ -19,13 +20,15 @@ enum class Access : uint8_t {
   kCopy,  // as kRead, for a copy that torch makes, which resolves the sign bits
 };
 
-// By the real type: isinstance() would believe a faked __class__.
+// By the real type: isinstance() would believe a faked __class__. A type with Tensor's layout has
+// it on its chain of first bases.
 DLX_INLINE bool is_tensor(PyObject* object) noexcept {
-  auto* tensor_type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
-  PyTypeObject* type = Py_TYPE(object);
-  // One test for Tensor, Parameter and other direct subclasses, so none is the slower branch.
-  return ((type == tensor_type) | (type->tp_base == tensor_type)) != 0 ||
-         PyType_IsSubtype(type, tensor_type) != 0;
+  const PyTypeObject* type = Py_TYPE(object);
+  while (type != reinterpret_cast<PyTypeObject*>(THPVariableClass)) {
+    type = type->tp_base;
+    if (DLX_UNLIKELY(type == nullptr)) return false;
+  }
+  return true;
 }
 
 // `object` must be a tensor.
@@ -33,42 +36,54 @@ DLX_INLINE const at::Tensor& unwrap(PyObject* object) noexcept {
   return reinterpret_cast<const compat::TensorObject*>(object)->tensor();
 }
 
+DLX_INLINE c10::StorageImpl* storage_of(const c10::TensorImpl& impl) noexcept {
+  return impl.unsafe_storage().unsafeGetStorageImpl();
+}
+
+// Materialises a copy-on-write storage.
+DLX_INLINE void* writable_data(c10::StorageImpl& storage) {
+  try {
+    return storage.mutable_data();
+  } catch (...) {
+    rethrow_as(dlx::ErrorKind::kBuffer, "give the tensor's memory");
+  }
+}
+
+// Each function needs the GIL. Shape and strides of a description point into the tensor.
 class Describer {
  public:
   static void initialize();
 
-  // Fills `out`, whose shape and strides point into the tensor, and returns the storage: NULL for
-  // a FakeTensor. Needs the GIL.
-  DLX_INLINE static c10::StorageImpl* describe(PyObject* object, DLTensor& out,
-                                               Access access = Access::kWrite) {
-    if (DLX_UNLIKELY(!is_tensor(object))) {
-      dlx::fail(dlx::ErrorKind::kType, "expected a torch.Tensor, got ", Py_TYPE(object)->tp_name,
-                "; convert it first");
+  // The impl of a dense CPU or GPU tensor with nothing special about it, else NULL.
+  DLX_INLINE static const c10::TensorImpl* find_tuned(PyObject* object) noexcept {
+    if (DLX_UNLIKELY(!is_tensor(object))) return nullptr;
+    const c10::TensorImpl* impl = unwrap(object).unsafeGetTensorImpl();
+    const uint64_t keys = impl->key_set().raw_repr() & ~harmless_keys_;
+    if (DLX_UNLIKELY((keys != tuned_cpu_keys_ && keys != tuned_gpu_keys_) ||
+                     storage_of(*impl) == nullptr || Fields::has_custom_layout(*impl) ||
+                     (impl->*Fields::kExtents).size() > dlx::kMaxRank)) {
+      return nullptr;
     }
-    try {
-      const c10::TensorImpl& impl = *unwrap(object).unsafeGetTensorImpl();
-      const uint64_t keys = impl.key_set().raw_repr() & ~harmless_keys_;
-      c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();
-      if (DLX_UNLIKELY((keys != tuned_cpu_keys_ && keys != tuned_gpu_keys_) || storage == nullptr ||
-                       Fields::has_custom_layout(impl) || access != Access::kWrite)) {
-        return describe_special(object, out, access);
-      }
-      const auto& extents = impl.*Fields::kExtents;
-      const Geometry geometry{extents.sizes_data(), extents.strides_data(),
-                              extents.size(),       impl.*Fields::kElements,
-                              impl.*Fields::kOffset, Fields::is_contiguous(impl)};
-      const DTypes::Entry& dtype = DTypes::of(c10::typeMetaToScalarType(impl.dtype()));
-      set_layout(geometry, dtype, out);
-      out.device = keys == tuned_cpu_keys_
-                       ? dlx::kCpu
-                       : DLDevice{Devices::gpu_type(), (*(impl.*Fields::kDevice)).index()};
-      void* base = storage->mutable_data();
-      out.data = first_element(geometry, dtype, base, storage->nbytes());
-      return storage;
-    } catch (...) {
-      rethrow_as(dlx::ErrorKind::kBuffer, "give the tensor's memory");
-    }
+    return impl;
   }
+
+  // For a tensor from find_tuned(); `base` is from writable_data(). Makes no call that returns,
+  // so that a caller's values stay in registers.
+  DLX_INLINE static void describe_tuned(const c10::TensorImpl& impl, void* base, DLTensor& out) {
+    const auto& extents = impl.*Fields::kExtents;
+    const Geometry geometry{extents.sizes_data(),  extents.strides_data(),
+                            extents.size(),        impl.*Fields::kElements,
+                            impl.*Fields::kOffset, Fields::is_row_major(impl)};
+    const DTypes::Entry& dtype = DTypes::of(c10::typeMetaToScalarType(impl.dtype()));
+    const c10::Device device = *(impl.*Fields::kDevice);
+    void* data = first_element(geometry, dtype, base, storage_of(impl)->nbytes());
+    set_layout(geometry, dtype, out);
+    out.data = data;
+    out.device = device.is_cpu() ? dlx::kCpu : DLDevice{Devices::gpu_type(), device.index()};
+  }
+
+  // For any object. Returns the storage: NULL for a FakeTensor.
+  DLX_NOINLINE static c10::StorageImpl* describe(PyObject* object, DLTensor& out, Access access);
 
  private:
   struct Geometry {
@@ -80,25 +95,8 @@ class Describer {
     bool known_contiguous;
   };
 
-  // Names TensorImpl's protected members, so that its accessors' common test is made only once.
-  struct Fields : c10::TensorImpl {
-    static constexpr auto kExtents = &Fields::sizes_and_strides_;
-    static constexpr auto kElements = &Fields::numel_;
-    static constexpr auto kOffset = &Fields::storage_offset_;
-    static constexpr auto kDevice = &Fields::device_opt_;
-
-    DLX_INLINE static bool has_custom_layout(const c10::TensorImpl& impl) {
-      return (impl.*&Fields::matches_policy)(SizesStridesPolicy::CustomStrides);
-    }
-    DLX_INLINE static bool is_contiguous(const c10::TensorImpl& impl) {
-      return !impl.has_symbolic_sizes_strides() &&
-             impl.is_contiguous_default(c10::MemoryFormat::Contiguous);
-    }
-  };
-
   DLX_INLINE static void set_layout(const Geometry& geometry, const DTypes::Entry& dtype,
                                     DLTensor& out) {
-    dlx::detail::check_rank(static_cast<int64_t>(geometry.rank));
     out.ndim = static_cast<int32_t>(geometry.rank);
     out.dtype = dtype.dlpack;
     out.shape = const_cast<int64_t*>(geometry.shape);
@@ -127,8 +125,7 @@ class Describer {
     return static_cast<char*>(base) + geometry.offset * dtype.itemsize;
   }
 
-  DLX_NOINLINE static c10::StorageImpl* describe_special(PyObject* object, DLTensor& out,
-                                                         Access access);
+  static c10::StorageImpl* describe_tensor(PyObject* object, DLTensor& out, Access access);
 
   // Dispatch keys that leave a tensor's values as they lie in memory.
   static inline uint64_t harmless_keys_ = 0;

@@ -29,11 +29,9 @@ StoragePtr share_copy_on_write(c10::StorageImpl& storage, DLTensor& described) {
   return share;
 }
 
-}  // namespace
-
-StorageHold hold_special(PyObject* object, c10::StorageImpl* storage, DLTensor& described,
-                         Access access) {
-  if (storage == nullptr) return StorageHold({});
+// May point `described` at the memory that it holds.
+StorageHold hold(PyObject* object, c10::StorageImpl* storage, DLTensor& described, Access access) {
+  if (storage == nullptr) return StorageHold(StoragePtr());
   try {
     StoragePtr held = access != Access::kWrite && c10::impl::cow::is_cow_data_ptr(storage->data_ptr())
                           ? share_copy_on_write(*storage, described)
@@ -43,6 +41,19 @@ StorageHold hold_special(PyObject* object, c10::StorageImpl* storage, DLTensor& 
   } catch (...) {
     rethrow_as(dlx::ErrorKind::kBuffer, "share the tensor's memory");
   }
+}
+
+}  // namespace
+
+Block* export_any(PyObject* object, Access access) {
+  DLTensor described;
+  c10::StorageImpl* storage = Describer::describe(object, described, access);
+  Block* block = Block::create<GilBlockPool>(hold(object, storage, described, access),
+                                             static_cast<size_t>(described.ndim));
+  block->versioned.dl_tensor = described;
+  block->versioned.flags = access == Access::kWrite ? 0 : dlx::kReadOnly;
+  detach_extents(*block);
+  return block;
 }
 
 }  // namespace torch_dlpack_ext

@@ -1,4 +1,4 @@
-// Owning exports.
+// Exports, borrowed and owning.
 #pragma once
 
 #include "compat.h"
@@ -10,10 +10,15 @@
 
 namespace torch_dlpack_ext {
 
-// The hold for a tensor that is shared copy-on-write, fake, or not from a torch allocator.
-// May point `described` at the memory that it holds.
-DLX_NOINLINE StorageHold hold_special(PyObject* object, c10::StorageImpl* storage,
-                                      DLTensor& described, Access access);
+// All need the GIL.
+
+DLX_INLINE void borrow_tensor(PyObject* object, DLTensor& out) {
+  if (const c10::TensorImpl* impl = Describer::find_tuned(object)) {
+    Describer::describe_tuned(*impl, writable_data(*storage_of(*impl)), out);
+  } else {
+    Describer::describe(object, out, Access::kWrite);
+  }
+}
 
 // Memory that only the storage owns: torch's allocators set both, from_blob neither or one.
 DLX_INLINE bool has_torch_allocation(c10::StorageImpl& storage) noexcept {
@@ -21,25 +26,49 @@ DLX_INLINE bool has_torch_allocation(c10::StorageImpl& storage) noexcept {
          storage._mutable_data_ptr_no_checks().get_context() != nullptr;
 }
 
-// Needs the GIL. kRead sets the read-only flag.
+// Copies the shape and strides that the block's description points at into the block.
+DLX_INLINE void detach_extents(Block& block) noexcept {
+  DLTensor& described = block.versioned.dl_tensor;
+  const int32_t rank = described.ndim;
+  const int64_t* const shape = described.shape;
+  const int64_t* const strides = described.strides;
+  int64_t* const own = block.extents();
+  described.shape = own;
+  described.strides = own + rank;
+  for (int32_t axis = 0; axis < rank; ++axis) {
+    own[axis] = shape[axis];
+    own[rank + axis] = strides[axis];
+  }
+}
+
+DLX_NOINLINE Block* export_any(PyObject* object, Access access);
+
+// Fills a block directly. Its time is that of the two atomic steps on the storage's count plus the
+// stores that they wait for, and a Builder's defaults would be a third of those stores.
+DLX_INLINE Block* export_tuned(const c10::TensorImpl& impl) {
+  void* base = writable_data(*storage_of(impl));
+  Block* block = Block::create<GilBlockPool>(*storage_of(impl), (impl.*Fields::kExtents).size());
+  try {
+    Describer::describe_tuned(impl, base, block->versioned.dl_tensor);
+  } catch (...) {
+    block->destroy<GilBlockPool>();
+    throw;
+  }
+  detach_extents(*block);
+  return block;
+}
+
+// kRead sets the read-only flag, and needs the versioned format.
 DLX_INLINE dlx::Tensor export_tensor(PyObject* object, Access access = Access::kWrite,
                                      dlx::Format format = dlx::Format::kVersioned) {
-  DLTensor described;
-  c10::StorageImpl* storage = Describer::describe(object, described, access);
-  const bool special =
-      storage == nullptr || access != Access::kWrite || !has_torch_allocation(*storage);
-  StorageBuilder builder(DLX_UNLIKELY(special) ? hold_special(object, storage, described, access)
-                                               : StorageHold(StoragePtr::reclaim_copy(storage)),
-                         described.ndim);
-  const auto rank = static_cast<size_t>(described.ndim);
-  return builder.data(described.data)
-      .byte_offset(described.byte_offset)
-      .dtype(described.dtype)
-      .device(described.device)
-      .flags(access == Access::kWrite ? 0 : dlx::kReadOnly)
-      .shape(dlx::Extents(described.shape, rank))
-      .strides(dlx::Extents(described.strides, rank))
-      .build_unchecked(format);
+  const c10::TensorImpl* impl = Describer::find_tuned(object);
+  Block* block = DLX_UNLIKELY(impl == nullptr || access != Access::kWrite ||
+                              !has_torch_allocation(*storage_of(*impl)))
+                     ? export_any(object, access)
+                     : export_tuned(*impl);
+  return format == dlx::Format::kVersioned
+             ? dlx::Tensor::adopt(&block->versioned)
+             : dlx::Tensor::adopt(block->become_legacy<GilBlockPool>());
 }
 
 }  // namespace torch_dlpack_ext

@@ -1,5 +1,6 @@
 #include "import.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "aten_path.h"
@@ -7,6 +8,7 @@
 #include "devices.h"
 #include "dtypes.h"
 #include "errors.h"
+#include "fields.h"
 
 namespace torch_dlpack_ext {
 namespace {
@@ -74,14 +76,26 @@ at::Tensor tensor_on(StoragePtr storage, const DLTensor& layout, c10::ScalarType
                       : c10::DispatchKeySet(c10::computeDispatchKey(dtype, c10::kStrided, device));
   auto impl = c10::make_intrusive<c10::TensorImpl, c10::UndefinedTensorImpl>(
       c10::Storage(std::move(storage)), keys, caffe2::TypeMeta::fromScalarType(dtype));
-  const auto rank = static_cast<size_t>(layout.ndim);
-  const c10::IntArrayRef shape(layout.shape, rank);
-  if (layout.strides != nullptr) {
-    impl->set_sizes_and_strides(shape, c10::IntArrayRef(layout.strides, rank), offset);
-  } else {
-    impl->set_sizes_contiguous(shape);
-    impl->set_storage_offset(offset);
+  auto& extents = (*impl).*Fields::kExtents;
+  extents.resize(static_cast<size_t>(layout.ndim));
+  int64_t* const sizes = extents.sizes_data();
+  int64_t* const strides = extents.strides_data();
+  int64_t elements = 1;
+  int64_t row_major_stride = 1;
+  bool row_major = true;
+  for (int32_t axis = layout.ndim - 1; axis >= 0; --axis) {
+    const int64_t size = layout.shape[axis];
+    const int64_t stride = layout.strides != nullptr ? layout.strides[axis] : row_major_stride;
+    sizes[axis] = size;
+    strides[axis] = stride;
+    row_major &= stride == row_major_stride;
+    elements *= size;
+    row_major_stride *= std::max<int64_t>(size, 1);
   }
+  (*impl).*Fields::kElements = elements;
+  (*impl).*Fields::kOffset = offset;
+  // A new impl is flagged row-major. Ranks 4 and 5 may be channels-last as well.
+  if (!row_major || layout.ndim == 4 || layout.ndim == 5) Fields::refresh_layout_flags(*impl);
   return at::Tensor(std::move(impl));
 }
 
@@ -112,7 +126,7 @@ at::Tensor alias(const dlx::ValidView& view) {
 
 dlx::python::Ref to_python(at::Tensor tensor) {
   try {
-    return dlx::python::checked(THPVariable_Wrap(std::move(tensor)));
+    return dlx::python::checked(compat::wrap_new(std::move(tensor)));
   } catch (const c10::Error&) {
     // Where Python is out of memory, recent versions throw on top of the MemoryError.
     if (PyErr_Occurred() != nullptr) throw dlx::python::PythonError();
@@ -121,11 +135,8 @@ dlx::python::Ref to_python(at::Tensor tensor) {
 }
 
 void adopt(PyObject* object, dlx::Tensor source) noexcept {
-  c10::DataPtr& memory = unwrap(object)
-                             .unsafeGetTensorImpl()
-                             ->unsafe_storage()
-                             .unsafeGetStorageImpl()
-                             ->_mutable_data_ptr_no_checks();
+  c10::DataPtr& memory =
+      storage_of(*unwrap(object).unsafeGetTensorImpl())->_mutable_data_ptr_no_checks();
   // A tensor on its original storage has no more use for `source`.
   if (memory.get_context() != &awaiting_owner) return;
   memory = source.format() == dlx::Format::kVersioned

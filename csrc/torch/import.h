@@ -11,14 +11,14 @@
 
 namespace torch_dlpack_ext {
 
-// A plain tensor with `layout`'s shape and strides, `offset` elements into `storage`.
+// A plain tensor `offset` elements into `storage`. `layout` is valid, with no negative stride.
 at::Tensor tensor_on(StoragePtr storage, const DLTensor& layout, c10::ScalarType dtype,
                      int64_t offset = 0);
 
 // A tensor on the view's memory, which owns it only if the view is one of ours. Needs the GIL.
 at::Tensor alias(const dlx::ValidView& view);
 
-// Needs the GIL.
+// For a tensor that Python has not seen yet. Needs the GIL.
 dlx::python::Ref to_python(at::Tensor tensor);
 
 // Gives the Python tensor made from alias() the ownership of `source`.

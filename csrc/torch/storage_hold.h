@@ -22,6 +22,8 @@ class StorageHold {
   // `source` is for memory whose real owner may hang on the Python tensor.
   DLX_INLINE explicit StorageHold(StoragePtr storage, dlx::python::KeepAlive source = {}) noexcept
       : source_(std::move(source)), storage_(std::move(storage)) {}
+  DLX_INLINE explicit StorageHold(c10::StorageImpl& storage) noexcept
+      : storage_(StoragePtr::reclaim_copy(&storage)) {}
   StorageHold(StorageHold&&) noexcept = default;
   DLX_INLINE ~StorageHold() {
     if (storage_ && DLX_UNLIKELY(source_.get() != nullptr || Pass::is_closing() ||
@@ -46,11 +48,19 @@ class StorageHold {
   StoragePtr storage_;
 };
 
-using StorageBuilder = dlx::Builder<StorageHold, BlockPool>;
+using Block = dlx::detail::Block<StorageHold>;
+
+// The pool for callers that hold the GIL.
+struct GilBlockPool : BlockPool {
+#ifndef Py_GIL_DISABLED
+  DLX_INLINE static void* allocate(size_t bytes, size_t /*alignment*/) {
+    return allocate_serially(bytes);
+  }
+#endif
+};
 
 // The hold behind `tensor`, if it is one of our live tensors or an unchanged copy of its struct.
 DLX_INLINE const StorageHold* find_own(const DLTensor& tensor) noexcept {
-  using Block = dlx::detail::Block<StorageHold, BlockPool>;
   const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.shape) - sizeof(Block);
   if (!BlockPool::is_live(address)) return nullptr;
   const auto* block = reinterpret_cast<const Block*>(address);

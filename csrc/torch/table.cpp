@@ -19,7 +19,7 @@ struct TorchProducer : dlx::python::ProducerBase {
   static constexpr bool kRefusalsAreFinal = true;
 
   DLX_INLINE static void borrow(PyObject* object, DLTensor& out) {
-    Describer::describe(object, out);
+    borrow_tensor(object, out);
   }
   DLX_INLINE static dlx::Tensor export_tensor(PyObject* object) {
     return torch_dlpack_ext::export_tensor(object);

@@ -42,7 +42,8 @@ inline void check_legacy_flags(uint64_t flags) {
   }
 }
 
-template <class Owner, class Memory = HeapMemory>
+// Shape and strides follow it in memory.
+template <class Owner>
 struct Block {
   union {
     DLManagedTensorVersioned versioned;
@@ -51,18 +52,21 @@ struct Block {
   Format format = Format::kVersioned;
   Owner owner;
 
-  // A versioned block with room for `rank` sizes and strides. The caller fills in dl_tensor.
-  DLX_INLINE static Block* create(Owner&& owner, int32_t rank) {
-    const size_t bytes = sizeof(Block) + 2 * sizeof(int64_t) * static_cast<size_t>(rank);
-    void* memory = Memory::allocate(bytes, alignof(Block));
+  // A versioned block with room for `rank` sizes and strides, and an owner made in place from
+  // `source`. The caller fills in dl_tensor.
+  template <class Memory = HeapMemory, class Source>
+  DLX_INLINE static Block* create(Source&& source, size_t rank) {
+    void* memory = Memory::allocate(sizeof(Block) + 2 * sizeof(int64_t) * rank, alignof(Block));
     try {
-      return new (memory) Block(std::move(owner));
+      return new (memory)
+          Block(std::forward<Source>(source), &deleter<Memory, DLManagedTensorVersioned>);
     } catch (...) {
       Memory::deallocate(memory, alignof(Block));
       throw;
     }
   }
 
+  template <class Memory>
   DLX_INLINE void destroy() noexcept {
     this->~Block();
     Memory::deallocate(this, alignof(Block));
@@ -74,24 +78,27 @@ struct Block {
     return format == Format::kVersioned ? versioned.dl_tensor : legacy.dl_tensor;
   }
 
+  template <class Memory = HeapMemory>
   DLManagedTensor* become_legacy() noexcept {
     format = Format::kLegacy;
     const DLTensor described = versioned.dl_tensor;
-    legacy = DLManagedTensor{described, this, &deleter<DLManagedTensor>};
+    legacy = DLManagedTensor{described, this, &deleter<Memory, DLManagedTensor>};
     return &legacy;
   }
 
  private:
-  DLX_INLINE explicit Block(Owner&& source) : owner(std::move(source)) {
+  template <class Source>
+  DLX_INLINE Block(Source&& source, void (*release)(DLManagedTensorVersioned*))
+      : owner(std::forward<Source>(source)) {
     versioned.version = kVersion;
     versioned.manager_ctx = this;
-    versioned.deleter = &deleter<DLManagedTensorVersioned>;
+    versioned.deleter = release;
     versioned.flags = 0;
   }
 
-  template <class Managed>
+  template <class Memory, class Managed>
   static void deleter(Managed* managed) noexcept {
-    if (managed != nullptr) static_cast<Block*>(managed->manager_ctx)->destroy();
+    if (managed != nullptr) static_cast<Block*>(managed->manager_ctx)->template destroy<Memory>();
   }
 };
 

@@ -28,7 +28,7 @@ class Builder {
   template <class Integer>
   DLX_INLINE Builder(Owner owner, Integer rank) {
     detail::check_rank(static_cast<int64_t>(rank));
-    block_ = Block::create(std::move(owner), static_cast<int32_t>(rank));
+    block_ = Block::template create<Memory>(std::move(owner), static_cast<size_t>(rank));
     tensor() = DLTensor{nullptr, kCpu, static_cast<int32_t>(rank), {0, 0, 0}, nullptr, nullptr, 0};
   }
   Builder(Builder&& other) noexcept : block_(std::exchange(other.block_, nullptr)) {}
@@ -36,7 +36,7 @@ class Builder {
   Builder& operator=(const Builder&) = delete;
   Builder& operator=(Builder&&) = delete;
   DLX_INLINE ~Builder() {
-    if (block_ != nullptr) block_->destroy();
+    if (block_ != nullptr) block_->template destroy<Memory>();
   }
 
   // The owner in place: pointers into it stay valid for the tensor's life.
@@ -78,6 +78,13 @@ class Builder {
     return set(tensor().strides, borrow("strides", strides));
   }
 
+  // Everything as in `view`, with copies of its shape and strides.
+  Builder& like(const View& view) {
+    data(view.raw().data).byte_offset(view.raw().byte_offset).shape(view.shape());
+    if (view.raw().strides != nullptr) strides(view.strides());
+    return dtype(view.dtype()).device(view.device()).flags(view.flags() & ~kCopied);
+  }
+
   // Follow with release() or release_legacy() for a raw pointer.
   Tensor build(Format format = Format::kVersioned) {
     validate(tensor(), block().versioned.flags);
@@ -95,11 +102,11 @@ class Builder {
       return Tensor::adopt(&std::exchange(block_, nullptr)->versioned);
     }
     detail::check_legacy_flags(block_->versioned.flags);
-    return Tensor::adopt(std::exchange(block_, nullptr)->become_legacy());
+    return Tensor::adopt(std::exchange(block_, nullptr)->template become_legacy<Memory>());
   }
 
  private:
-  using Block = detail::Block<Owner, Memory>;
+  using Block = detail::Block<Owner>;
 
   DLX_INLINE Block& block() {
     if (DLX_UNLIKELY(block_ == nullptr)) {

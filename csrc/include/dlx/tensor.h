@@ -57,13 +57,8 @@ class Tensor {
   explicit operator bool() const noexcept { return managed_ != nullptr; }
   Format format() const noexcept { return format_; }
 
-  DLX_INLINE View view() const {
-    if (DLX_UNLIKELY(managed_ == nullptr)) {
-      fail(ErrorKind::kValue, "the dlx::Tensor is empty; it was moved from or released");
-    }
-    if (format_ == Format::kLegacy) return View(legacy()->dl_tensor);
-    return View(versioned()->dl_tensor, versioned()->flags);
-  }
+  DLX_INLINE View view() const { return as<View>(); }
+  DLX_INLINE ValidView valid_view() const { return as<ValidView>(); }
 
   // Both give ownership to the caller, and NULL when empty. Only a change of format allocates
   // or throws; the Tensor keeps what it has if it is refused, and frees it if memory runs out.
@@ -81,6 +76,15 @@ class Tensor {
   }
   DLManagedTensor* legacy() const noexcept { return static_cast<DLManagedTensor*>(managed_); }
 
+  template <class Kind>
+  DLX_INLINE Kind as() const {
+    if (DLX_UNLIKELY(managed_ == nullptr)) {
+      fail(ErrorKind::kValue, "the dlx::Tensor is empty; it was moved from or released");
+    }
+    const bool old = format_ == Format::kLegacy;
+    return Kind(old ? legacy()->dl_tensor : versioned()->dl_tensor, old ? 0 : versioned()->flags);
+  }
+
   template <class Managed>
   static void call_deleter(Managed* managed) noexcept {
     if (managed->deleter != nullptr) managed->deleter(managed);
@@ -97,7 +101,7 @@ DLX_NOINLINE inline DLManagedTensorVersioned* Tensor::rewrap() {
   DLTensor described = view().raw();
   const bool needs_strides = described.strides == nullptr;
   Tensor owner(std::move(*this));
-  auto* block = detail::Block<Tensor>::create(std::move(owner), needs_strides ? described.ndim : 0);
+  auto* block = detail::Block<Tensor>::create(std::move(owner), needs_strides ? static_cast<size_t>(described.ndim) : 0);
   if (needs_strides) {
     detail::fill_row_major(described.shape, described.ndim, block->extents());
     described.strides = block->extents();

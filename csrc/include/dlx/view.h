@@ -135,8 +135,8 @@ class View {
 // A view that has passed validate().
 class ValidView : public View {
  public:
-  DLX_INLINE explicit ValidView(const View& view)
-      : View(view), footprint_(validate(view.raw(), view.flags())) {}
+  DLX_INLINE explicit ValidView(const DLTensor& tensor, uint64_t flags = 0)
+      : View(tensor, flags), footprint_(validate(tensor, flags)) {}
 
   const Footprint& footprint() const noexcept { return footprint_; }
 

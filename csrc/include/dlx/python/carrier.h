@@ -28,10 +28,7 @@ class Carrier : public ProducerBase {
 
   static Tensor export_tensor(PyObject* self) {
     const View view = tensor_of(self).view();
-    Builder builder(KeepAlive(self), view.rank());
-    builder.data(view.raw().data).byte_offset(view.raw().byte_offset).shape(view.shape());
-    if (view.raw().strides != nullptr) builder.strides(view.strides());
-    return builder.dtype(view.dtype()).device(view.device()).flags(view.flags()).build();
+    return Builder(KeepAlive(self), view.rank()).like(view).build();
   }
 
  private:

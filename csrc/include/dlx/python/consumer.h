@@ -68,7 +68,7 @@ DLX_INLINE Tensor acquire(PyObject* object, Table table, const Stream& stream, b
 inline Tensor take(PyObject* object, const Requirements& requirements = {},
                    const Stream& stream = {}) {
   Tensor tensor = detail::acquire(object, Table::of(object), stream, !stream.synchronizes());
-  requirements.check(ValidView(tensor.view()));
+  requirements.check(tensor.valid_view());
   return tensor;
 }
 
@@ -110,7 +110,7 @@ class Borrow : public View {
 
   void hold(Tensor tensor) {
     owned_ = std::move(tensor);
-    static_cast<View&>(*this) = ValidView(owned_.view());
+    static_cast<View&>(*this) = owned_.valid_view();
   }
 
   Tensor owned_;

@@ -103,6 +103,12 @@ DLX_INLINE Ref checked(PyObject* result) {
   return Ref::steal(result);
 }
 
+// A C function of any calling convention, as PyMethodDef stores it.
+template <class Function>
+PyCFunction as_method(Function* function) noexcept {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 namespace detail {
 
 using namespace dlx::detail;
@@ -118,12 +124,6 @@ inline Ref optional_attribute(PyObject* object, const char* name) {
   if (value != nullptr || PyErr_ExceptionMatches(PyExc_AttributeError) == 0) return checked(value);
   PyErr_Clear();
   return {};
-}
-
-// A C function of any calling convention, as PyMethodDef stores it.
-template <class Function>
-PyCFunction as_method(Function* function) noexcept {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
 }  // namespace detail

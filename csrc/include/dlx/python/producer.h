@@ -86,7 +86,7 @@ struct Slots {
     try {
       check_pointers(managed, out);
       if (DLX_UNLIKELY(managed->version.major != kVersion.major)) fail_version(managed->version);
-      Ref object = Producer::wrap(ValidView(View(managed->dl_tensor, managed->flags)));
+      Ref object = Producer::wrap(ValidView(managed->dl_tensor, managed->flags));
       static_assert(noexcept(Producer::adopt(object.get(), Tensor())), "adopt() must be noexcept");
       Producer::adopt(object.get(), Tensor::adopt(managed));
       *out = object.release();

@@ -81,7 +81,7 @@ PyMethodDef dlpack_method() noexcept {
   const auto method = [](PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* names) {
     return guard([&] { return detail::answer<Producer>(self, args, count, names); });
   };
-  return {"__dlpack__", detail::as_method(+method), METH_FASTCALL | METH_KEYWORDS,
+  return {"__dlpack__", as_method(+method), METH_FASTCALL | METH_KEYWORDS,
           "__dlpack__($self, /, *, stream=None, max_version=None, dl_device=None, copy=None)\n"
           "--\n\nExport the array as a DLPack capsule."};
 }

@@ -1,0 +1,1 @@
+"""Benchmarks. Each times ours and its peer in turns, in one process."""

@@ -1,0 +1,51 @@
+"""Prints the benchmarks as Markdown, and exits with 1 where one misses its target."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+
+from . import chart, conversions, kit, slots, startup
+from .timing import Row, table
+
+SUITES = ("slots", "conversions", "kit", "startup")
+FLAT_BYTES = 1 << 20
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--device", default="cpu", help="for the slots")
+    parser.add_argument("--chart", type=Path, help="draw the slots' headline rows to this file")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    verdicts = []
+
+    def show(results: dict[str, list[Row]]) -> None:
+        for title, rows in results.items():
+            print(table(title, rows), flush=True)
+            verdicts.extend(row.met for row in rows)
+
+    if "slots" in arguments.only:
+        results = slots.run(arguments.device)
+        show(results)
+        if arguments.chart:
+            chart.draw(*next(iter(results.items())), arguments.chart)
+        growth = slots.memory_growth(arguments.device)
+        print(f"Ten million round trips: resident memory grew by {growth} bytes.\n")
+        verdicts.append(growth < FLAT_BYTES)
+    if "conversions" in arguments.only:
+        show(conversions.run())
+    if "kit" in arguments.only:
+        show(kit.run())
+    if "startup" in arguments.only:
+        show(startup.run())
+        hook = startup.hook_ms()
+        print(f"The hook adds {hook:.1f} ms to `import torch` (limit {startup.HOOK_LIMIT_MS} ms).")
+        verdicts.append(hook <= startup.HOOK_LIMIT_MS)
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

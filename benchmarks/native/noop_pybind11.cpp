@@ -1,0 +1,5 @@
+#include <torch/csrc/utils/pybind.h>
+
+PYBIND11_MODULE(noop_pybind11, module) {
+  module.def("noop", [](const at::Tensor&, const at::Tensor&, const at::Tensor&) {});
+}

@@ -1,0 +1,143 @@
+"""Each slot from a C loop, against torch's own table or, before 2.10, tvm-ffi's add-on."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import torch
+
+import torch_dlpack_ext
+from _torch_dlpack_ext.tables import STANDARD_NAME, address_of
+from tools import cxx
+from torch_dlpack_ext.conformance._raw import Table, resident_bytes
+
+from .timing import Row, Timer, compare, statement
+
+HEADLINE = "2x3x4"
+SLOTS = {
+    "borrow": "borrow",
+    "export": "export and delete",
+    "import": "import and release",
+    "allocate": "allocate and delete",
+}
+# Over torch's table, and over tvm-ffi's add-on.
+TARGETS = {
+    "borrow": (4.5, 1.3),
+    "export": (3.5, 1.5),
+    "import": (1.5, 1.5),
+    "allocate": (2.2, 2.2),
+    "call": (1.5, 1.1),
+}
+HAS_OWN_TABLE = torch.__version__ >= "2.10"
+PEER = f"torch {torch.__version__}'s table" if HAS_OWN_TABLE else (
+    f"tvm-ffi's add-on on torch {torch.__version__}"
+)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@functools.cache
+def addresses() -> tuple[int, int]:
+    """Ours and the peer's."""
+    ours = address_of(torch_dlpack_ext.exchange_api())
+    torch_dlpack_ext.uninstall()
+    # Where torch has no table, this builds and attaches the add-on.
+    from tvm_ffi._optional_torch_c_dlpack import load_torch_c_dlpack_extension
+
+    load_torch_c_dlpack_extension()
+    peer = address_of(torch_dlpack_ext.exchange_api())
+    torch_dlpack_ext.install(force=True)
+    assert ours != peer
+    return ours, peer
+
+
+def loop(slot: str, table: int, tensor: torch.Tensor, calls: int = 20_000) -> Timer:
+    function = ctypes.PyDLL(cxx.shared(Path(__file__).parent / "native/slot_loops.cpp"))[f"time_{slot}"]
+    function.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
+    function.restype = ctypes.c_double
+
+    def timer() -> float:
+        spent = float(function(table, tensor, calls))
+        if spent < 0:
+            raise RuntimeError(f"the {slot} slot failed")
+        return spent
+
+    return timer
+
+
+def tvm_ffi_call(device: str) -> Row:
+    import tvm_ffi
+
+    # tvm-ffi caches the table's address per type, so the contents at that address take turns.
+    switch, ours = Table(), getattr(torch.Tensor, STANDARD_NAME)
+    x, y, z = (torch.ones(2, 3, 4, device=device) for _ in range(3))
+    call = statement("f(x, y, z)", f=tvm_ffi.get_global_func("testing.nop"), x=x, y=y, z=z)
+
+    def through(table: int) -> Timer:
+        def timer() -> float:
+            ctypes.memmove(ctypes.addressof(switch), table, ctypes.sizeof(Table))
+            return call()
+
+        return timer
+
+    setattr(torch.Tensor, STANDARD_NAME, ctypes.addressof(switch))
+    try:
+        timers = [through(table) for table in addresses()]
+        return compare("tvm-ffi call, 3 tensors", timers[0], timers[1], TARGETS["call"][not HAS_OWN_TABLE])
+    finally:
+        setattr(torch.Tensor, STANDARD_NAME, ours)
+
+
+def run(device: str) -> dict[str, list[Row]]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    ours, peer = addresses()
+    ones = functools.partial(torch.ones, device=device)
+    plain = ones(2, 3, 4)
+    others = {
+        "Parameter": torch.nn.Parameter(ones(2, 3, 4)),
+        "subclass": ones(2, 3, 4).as_subclass(Subclass),
+        "non-contiguous": ones(4, 3, 4)[::2].transpose(0, 2),
+        "rank 1": ones(24),
+        "rank 8": ones(2, 1, 2, 1, 2, 1, 3, 1),
+    }
+
+    def versus(name: str, slot: str, tensor: torch.Tensor, target: float = 1) -> Row:
+        return compare(name, loop(slot, ours, tensor), loop(slot, peer, tensor), target)
+
+    headline = [versus(n, s, plain, TARGETS[s][not HAS_OWN_TABLE]) for s, n in SLOTS.items()]
+    # That cache is per thread; this one takes its stale address with it.
+    with ThreadPoolExecutor(1) as thread:
+        headline.append(thread.submit(tvm_ffi_call, device).result())
+    cases = [
+        versus(f"{slot}, {case}", slot, tensor)
+        for slot in SLOTS
+        for case, tensor in others.items()
+        # The other slots never see the Python type.
+        if slot in ("borrow", "export") or type(tensor) is torch.Tensor
+    ]
+    # Equal within the noise of two identical loops.
+    alike = {"Parameter": others["Parameter"], "16M elements": ones(256, 256, 256)}
+    level = [
+        compare(f"{slot}, {case}", loop(slot, ours, tensor), loop(slot, ours, plain), 0.9)
+        for case, tensor in alike.items()
+        for slot in ("borrow", "export")
+    ]
+    return {
+        f"{HEADLINE} float32, against {PEER}": headline,
+        f"Other tensors, against {PEER}": cases,
+        f"Against our own time for a {HEADLINE} Tensor": level,
+    }
+
+
+def memory_growth(device: str) -> int:
+    """Bytes of resident memory gained over ten million round trips."""
+    tensor = torch.ones(2, 3, 4, device=device)
+    trips = loop("round_trip", addresses()[0], tensor, 1_000_000)
+    trips()
+    before = resident_bytes()
+    for _ in range(10):
+        trips()
+    return resident_bytes() - before

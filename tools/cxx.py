@@ -1,0 +1,103 @@
+"""Compiles the small native programs of the tests and benchmarks, once per content."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+ROOT = Path(__file__).absolute().parent.parent
+KIT = ROOT / "csrc" / "include"
+
+
+def package_dir(name: str) -> Path:
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"{name} is not installed; see requirements/")
+    return Path(spec.origin).parent
+
+
+def torch_include_dir() -> Path:
+    candidates = (package_dir("torch") / "include", Path(sys.base_prefix, "include"))
+    return next(folder for folder in candidates if (folder / "ATen").exists())
+
+
+def kit_flags() -> list[str]:
+    python = sysconfig.get_path("include")
+    return ["-std=c++17", f"-I{KIT}", f"-isystem{python}", f"-isystem{torch_include_dir()}"]
+
+
+def torch_flags() -> list[str]:
+    import torch
+
+    standard = "20" if torch.__version__ >= "2.12" else "17"
+    libraries = package_dir("torch") / "lib"
+    return [
+        *kit_flags(),
+        f"-std=c++{standard}",
+        f"-isystem{torch_include_dir() / 'torch/csrc/api/include'}",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        f"-L{libraries}",
+        "-lc10",
+        "-ltorch_cpu",
+        "-ltorch_python",
+    ]
+
+
+def tvm_ffi_flags() -> list[str]:
+    root = package_dir("tvm_ffi")
+    folders = (root / "include", root / "3rdparty/dlpack/include")
+    return ["-std=c++17", *(f"-isystem{f}" for f in folders), f"-L{root / 'lib'}", "-ltvm_ffi"]
+
+
+@functools.cache
+def _headers_digest() -> bytes:
+    headers = sorted([*(ROOT / "csrc").rglob("*.h"), *(ROOT / "tests").rglob("*.h")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in headers)).digest()
+
+
+def build(sources: Sequence[Path], flags: Sequence[str], compiler: str = "c++") -> Path:
+    """An executable, unless `flags` say otherwise."""
+    command = [compiler, "-O2", *map(str, sources), *flags]
+    recipe = repr((command, sys.version)).encode() + b"".join(p.read_bytes() for p in sources)
+    digest = hashlib.sha256(recipe + _headers_digest()).hexdigest()[:16]
+    suffix = ".so" if "-shared" in flags else ""
+    target = ROOT / "build" / "native" / f"{sources[0].stem}-{digest}{suffix}"
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as private:
+            # A sanitiser that was preloaded for the tests must not run inside the compiler.
+            environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
+            subprocess.run([*command, "-o", f"{private}/out"], check=True, env=environment)
+            os.replace(f"{private}/out", target)
+    return target
+
+
+def shared(source: Path, flags: Sequence[str] = (), extra: Sequence[Path] = ()) -> Path:
+    return build([source, *extra], ["-shared", "-fPIC", *(flags or kit_flags())])
+
+
+def load_module(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def module(source: Path, flags: Sequence[str] = (), extra: Sequence[Path] = ()) -> ModuleType:
+    """A Python extension module that is named after its source."""
+    return load_module(source.stem, shared(source, flags, extra))
+
+
+def nanobind_module(source: Path) -> ModuleType:
+    root = package_dir("nanobind")
+    folders = (root / "include", root / "ext/robin_map/include")
+    flags = [*kit_flags(), "-DNDEBUG", "-fvisibility=hidden", "-fno-strict-aliasing"]
+    return module(source, flags + [f"-isystem{f}" for f in folders], [root / "src/nb_combined.cpp"])
