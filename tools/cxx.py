@@ -58,13 +58,13 @@ def tvm_ffi_flags() -> list[str]:
 
 @functools.cache
 def _headers_digest() -> bytes:
-    headers = sorted([*(ROOT / "csrc").rglob("*.h"), *(ROOT / "tests").rglob("*.h")])
+    headers = sorted([*(ROOT / "csrc").rglob("*.[hc]*"), *(ROOT / "tests").rglob("*.h")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in headers)).digest()
 
 
 def build(sources: Sequence[Path], flags: Sequence[str], compiler: str = "c++") -> Path:
     """An executable, unless `flags` say otherwise."""
-    command = [compiler, "-O2", *map(str, sources), *flags]
+    command = [compiler, "-O2", *map(str, sources), *flags, *os.environ.get("CXXFLAGS", "").split()]
     recipe = repr((command, sys.version)).encode() + b"".join(p.read_bytes() for p in sources)
     digest = hashlib.sha256(recipe + _headers_digest()).hexdigest()[:16]
     suffix = ".so" if "-shared" in flags else ""

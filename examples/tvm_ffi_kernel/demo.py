@@ -1,6 +1,7 @@
 """Builds a tvm-ffi kernel, checks it against torch, and times it with our table and without."""
 
 import os
+import statistics
 import subprocess
 import sys
 import timeit
@@ -9,7 +10,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
-def nanoseconds_per_call() -> float:
+def serve() -> None:
+    """Answers each line of input with the nanoseconds per call."""
     import torch
 
     import torch_dlpack_ext  # noqa: F401  (from torch 2.5 on, importing torch is enough)
@@ -23,21 +25,32 @@ def nanoseconds_per_call() -> float:
     result = kernel(a, b, c)
     assert type(result) is torch.Tensor
     torch.testing.assert_close(result, a * b + c)
-    calls = 5000
-    return min(timeit.repeat(lambda: kernel(a, b, c), number=calls, repeat=200)) / calls * 1e9
+    for _ in sys.stdin:
+        print(timeit.timeit(lambda: kernel(a, b, c), number=5000) / 5000 * 1e9, flush=True)
 
 
-def measure(disabled: bool) -> float:
-    """In a process of its own, because tvm-ffi keeps the first table that it sees."""
+def start(disabled: bool) -> "subprocess.Popen[str]":
+    """A process for each table, because tvm-ffi keeps the first one that it sees."""
     environment = {**os.environ, "TORCH_DLPACK_EXT_DISABLE": str(int(disabled))}
-    return float(subprocess.check_output([sys.executable, __file__, "--measure"], env=environment))
+    command, pipe = [sys.executable, __file__, "--serve"], subprocess.PIPE
+    return subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True)
+
+
+def measure(process: "subprocess.Popen[str]") -> float:
+    print(file=process.stdin, flush=True)
+    return float(process.stdout.readline() or sys.exit("the kernel failed; see above"))
+
+
+def main() -> None:
+    with start(disabled=False) as ours:
+        measure(ours)
+        print("multiply_add(a, b, c) returned a torch.Tensor equal to a * b + c")
+        with start(disabled=True) as stock:
+            turns = [(measure(ours), measure(stock)) for _ in range(100)]
+    fast, slow = (statistics.median(times) for times in zip(*turns, strict=True))
+    print(f"with our table: {fast:5.0f} ns per call")
+    print(f"without:        {slow:5.0f} ns per call ({slow / fast:.1f} times as long)")
 
 
 if __name__ == "__main__":
-    if "--measure" in sys.argv:
-        print(nanoseconds_per_call())
-    else:
-        ours, without = measure(disabled=False), measure(disabled=True)
-        print("multiply_add(a, b, c) returned a torch.Tensor equal to a * b + c")
-        print(f"with our table: {ours:5.0f} ns per call")
-        print(f"without:        {without:5.0f} ns per call ({without / ours:.1f} times as long)")
+    serve() if "--serve" in sys.argv else main()

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+import torch_dlpack_ext
+from torch_dlpack_ext.conformance._raw import Table
+
+# Tests are forked, which a running thread pool would not survive.
+torch.set_num_threads(1)
+
+
+def pytest_sessionstart():
+    state = torch_dlpack_ext.status()
+    if not state.active:
+        pytest.exit(f"our table is not attached: {state.reason}; {state.remedy}", 1)
+
+
+@pytest.fixture
+def table():
+    return Table.of(torch.Tensor)
+
+
+@pytest.fixture(params=["borrow", "export"])
+def slot(request, table):
+    """Either export slot, giving an Outcome whose value is the DLTensor."""
+
+    def call(obj):
+        outcome = getattr(table, request.param)(obj)
+        if request.param == "export" and outcome.code == 0:
+            outcome.value = outcome.value.tensor
+        return outcome
+
+    return call

@@ -1,0 +1,94 @@
+// A torch backend with two devices, streams, and host memory. It registers as PrivateUse1 or CUDA.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/as_strided_native.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <optional>
+#include <utility>
+
+namespace {
+
+c10::DeviceType device_type = c10::kPrivateUse1;
+thread_local c10::DeviceIndex current = 0;
+std::array<c10::StreamId, 2> streams{};
+std::array<std::atomic<int>, 2> live{};
+
+int handle_of(c10::StreamId id) { return id == 0 ? 0 : 0x1000 + static_cast<int>(id); }
+
+struct Guard : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return device_type; }
+  c10::Device getDevice() const override { return {device_type, current}; }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    return {device_type, std::exchange(current, device.index())};
+  }
+  void setDevice(c10::Device device) const override { current = device.index(); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override { current = device.index(); }
+  c10::DeviceIndex deviceCount() const noexcept override { return 2; }
+  c10::Stream getStream(c10::Device device) const noexcept override {
+    return c10::Stream(c10::Stream::UNSAFE, device, streams[device.index()]);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
+    const c10::StreamId before = std::exchange(streams[stream.device_index()], stream.id());
+    return c10::Stream(c10::Stream::UNSAFE, stream.device(), before);
+  }
+  // An override on the versions that have it. A negative id is a stream without a handle.
+  virtual void* getStreamNativeHandle(c10::Stream stream) const {  // NOLINT(modernize-use-override)
+    TORCH_CHECK(stream.id() >= 0, "no handle");
+    return reinterpret_cast<void*>(handle_of(stream.id()));
+  }
+};
+
+template <int kDevice>
+void free_on(void* memory) {
+  --live[kDevice];
+  std::free(memory);
+}
+
+struct Allocator : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    TORCH_CHECK_WITH(OutOfMemoryError, bytes < (1U << 30), "the toy device is full");
+    void* memory = bytes == 0 ? nullptr : std::malloc(bytes);
+    if (memory != nullptr) ++live[current];
+    return {memory, memory, current == 0 ? free_on<0> : free_on<1>, {device_type, current}};
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
+c10::DispatchKey dispatch_key() {
+  return device_type == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::PrivateUse1;
+}
+
+at::Tensor empty(c10::IntArrayRef shape, std::optional<c10::ScalarType> dtype,
+                 std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
+                 std::optional<bool> /*pinned*/, std::optional<c10::MemoryFormat> format) {
+  static Allocator allocator;
+  const c10::OptionalDeviceGuard on_device(device);
+  return at::detail::empty_generic(shape, &allocator, c10::DispatchKeySet(dispatch_key()),
+                                   dtype.value_or(c10::kFloat), format);
+}
+
+}  // namespace
+
+extern "C" {
+
+void register_backend(int as_cuda) {
+  device_type = as_cuda != 0 ? c10::kCUDA : c10::kPrivateUse1;
+  static const Guard guard;
+  static const c10::impl::DeviceGuardImplRegistrar registrar(device_type, &guard);
+  static torch::Library kernels(torch::Library::IMPL, "aten", dispatch_key(), __FILE__, __LINE__);
+  kernels.impl("empty.memory_format", TORCH_FN(empty));
+  kernels.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
+}
+
+void set_stream(int device, int id) { streams[device] = id; }
+int stream_handle(int device) { return handle_of(streams[device]); }
+int live_allocations(int device) { return live[device]; }
+int current_device() { return current; }
+}

@@ -1,0 +1,127 @@
+"""What an owning export keeps alive, and how it lets go."""
+
+import ctypes
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from support import same_storage, threads_library
+from torch_dlpack_ext.conformance._raw import Foreign
+
+pytestmark = pytest.mark.contract
+
+
+class Owner:
+    pass
+
+
+def grid():
+    return torch.arange(6.0).reshape(2, 3).clone()
+
+
+CHANGES = {
+    "t_": lambda module: module.weight.t_(),
+    "unsqueeze_": lambda module: module.weight.unsqueeze_(0),
+    "set_": lambda module: module.weight.set_(torch.zeros(7)),
+    "data": lambda module: setattr(module.weight, "data", torch.zeros(2, 3)),
+    "half": lambda module: module.half(),
+    "del": lambda module: delattr(module, "weight"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_export_outlives_changes_to_its_source(table, change):
+    module = torch.nn.Module()
+    module.weight = torch.nn.Parameter(grid())
+    storage = StorageWeakRef(module.weight.untyped_storage())
+    managed = table.export(module.weight).value
+    values = managed.tensor.read()
+    with torch.no_grad():
+        CHANGES[change](module)
+    del module
+    gc.collect()
+    assert not storage.expired()
+    assert (managed.tensor.shape, managed.tensor.strides) == ((2, 3), (3, 1))
+    assert managed.tensor.read() == values
+    managed.delete()
+    assert storage.expired()
+
+
+FOREIGN = {
+    "frombuffer": lambda table: torch.frombuffer(bytearray(24), dtype=torch.float32),
+    "from_numpy": lambda table: torch.from_numpy(grid().numpy().copy()),
+    "import without a deleter": lambda table: table.import_(Foreign(deleter=False).managed).value,
+}
+
+
+@pytest.mark.parametrize("with_gil", [True, False])
+@pytest.mark.parametrize("source", FOREIGN)
+def test_foreign_memory_keeps_the_python_tensor(table, source, with_gil):
+    tensor = FOREIGN[source](table)
+    tensor.owner = Owner()
+    owner = weakref.ref(tensor.owner)
+    managed = table.export(tensor).value
+    del tensor
+    gc.collect()
+    assert owner() is not None
+    managed.delete(with_gil=with_gil)
+    assert owner() is None
+
+
+def test_round_trips_of_foreign_memory_keep_the_owner_without_a_chain(table):
+    tensor = FOREIGN["frombuffer"](table)
+    tensor.owner = Owner()
+    owner = weakref.ref(tensor.owner)
+    tensor = table.import_(table.export(tensor).value).value
+    first = weakref.ref(tensor)
+    for _ in range(3):
+        tensor = table.import_(table.export(tensor).value).value
+    assert (owner() is not None, first()) == (True, None)
+    del tensor
+    assert owner() is None
+
+
+def loaded():
+    file = io.BytesIO()
+    torch.save(grid(), file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def with_storage_object():
+    tensor = grid()
+    tensor.untyped_storage()
+    return tensor
+
+
+@pytest.mark.parametrize("make", [grid, with_storage_object, loaded, lambda: grid().share_memory_()])
+def test_deleter_does_not_wait_for_the_gil(table, make):
+    tensor = make()
+    managed = table.export(tensor).value
+    assert threads_library(with_gil=True).deletes_without_the_gil(ctypes.byref(managed), 10_000)
+
+
+def test_that_probe_notices_a_deleter_which_waits(table):
+    tensor = FOREIGN["frombuffer"](table)
+    managed = table.export(tensor).value
+    assert not threads_library(with_gil=True).deletes_without_the_gil(ctypes.byref(managed), 100)
+
+
+def test_source_stays_resizable(table):
+    tensor = grid()
+    table.export(tensor).value.delete()
+    assert tensor.resize_(1000).numel() == 1000
+    assert tensor._version == 1
+
+
+def test_more_live_exports_than_the_pool_holds(table):
+    tensors = [torch.full((2,) * (1 + index % 12), float(index)) for index in range(6000)]
+    exports = [table.export(tensor).value for tensor in tensors]
+    for tensor, managed in zip(tensors, exports, strict=True):
+        back = table.import_(managed).value
+        assert same_storage(back, tensor)
+        assert (back.shape, back.stride()) == (tensor.shape, tensor.stride())
