@@ -14,6 +14,7 @@ from types import ModuleType
 
 ROOT = Path(__file__).absolute().parent.parent
 KIT = ROOT / "csrc" / "include"
+PYTHON_INCLUDE = sysconfig.get_path("include")
 
 
 def package_dir(name: str) -> Path:
@@ -29,8 +30,7 @@ def torch_include_dir() -> Path:
 
 
 def kit_flags() -> list[str]:
-    python = sysconfig.get_path("include")
-    return ["-std=c++17", f"-I{KIT}", f"-isystem{python}", f"-isystem{torch_include_dir()}"]
+    return ["-std=c++17", f"-I{KIT}", f"-isystem{PYTHON_INCLUDE}", f"-isystem{torch_include_dir()}"]
 
 
 def torch_flags() -> list[str]:
@@ -54,6 +54,19 @@ def tvm_ffi_flags() -> list[str]:
     root = package_dir("tvm_ffi")
     folders = (root / "include", root / "3rdparty/dlpack/include")
     return ["-std=c++17", *(f"-isystem{f}" for f in folders), f"-L{root / 'lib'}", "-ltvm_ffi"]
+
+
+def sanitizer_environment() -> dict[str, str]:
+    """For a Python that loads a module built with AddressSanitizer."""
+    # The sanitiser must find libstdc++'s throw as it starts.
+    names = ("libasan.so", "libstdc++.so")
+    paths = [subprocess.check_output(["c++", f"-print-file-name={n}"], text=True) for n in names]
+    return {
+        "LD_PRELOAD": " ".join(path.strip() for path in paths),
+        # Python and torch leave memory to the exit; the tests count their own.
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+        "PYTHONMALLOC": "malloc",
+    }
 
 
 @functools.cache

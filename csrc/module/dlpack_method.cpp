@@ -79,8 +79,7 @@ DLX_NOINLINE void exchange_streams(const MethodCall& call) {
   const DLTensor empty{nullptr, dlx::kCpu, 1, {kDLUInt, 8, 1}, &size, nullptr, 0};
   auto storage = StoragePtr::reclaim_copy(unwrap(call.args[0]).storage().unsafeGetStorageImpl());
   const py::Ref stand_in = to_python(tensor_on(std::move(storage), empty, c10::kByte));
-  const Py_ssize_t named = call.keywords != nullptr ? PyTuple_GET_SIZE(call.keywords) : 0;
-  std::vector<PyObject*> args(call.args, call.args + call.count() + named);
+  std::vector<PyObject*> args = call.arguments();
   args[0] = stand_in.get();
   const at::impl::PythonTorchFunctionTLS before = at::impl::PythonTorchFunctionTLS::get_state();
   // A mode has seen this call already, or was to skip it.
@@ -93,13 +92,17 @@ DLX_NOINLINE void exchange_streams(const MethodCall& call) {
 
 // Inside a catch block. Where torch refuses too, its error stands. It is not asked to copy, since
 // that would read memory which may be missing.
-[[noreturn]] DLX_COLD void refuse_after_original(const MethodCall& call,
-                                                 const ExportRequest& request) {
-  if (py::detail::is_given(request.values[kCopy]) || py::detail::is_given(request.values[kDevice])) {
-    py::checked(PyObject_CallOneArg(call.method.original, call.args[0]));
-  } else {
-    call.original();
+[[noreturn]] DLX_COLD void refuse_after_original(const MethodCall& call) {
+  std::vector<PyObject*> args = call.arguments();
+  const py::detail::Names& names = py::detail::Names::get();
+  for (auto at = static_cast<size_t>(call.count()); at < args.size(); ++at) {
+    PyObject* keyword = PyTuple_GET_ITEM(call.keywords, at - call.count());
+    if ((PyUnicode_Compare(keyword, names.copy) == 0 && args[at] == Py_True) ||
+        (PyUnicode_Compare(keyword, names.dl_device) == 0 && PyTuple_Check(args[at]))) {
+      args[at] = Py_None;
+    }
   }
+  py::checked(PyObject_Vectorcall(call.method.original, args.data(), call.count(), call.keywords));
   throw;
 }
 
@@ -109,7 +112,7 @@ DLX_NOINLINE py::Ref delegate(const MethodCall& call, const ExportRequest& reque
     Describer::describe(call.args[0], unused,
                         request.values[kCopy] == Py_True ? Access::kCopy : Access::kRead);
   } catch (const dlx::Error&) {
-    refuse_after_original(call, request);
+    refuse_after_original(call);
   }
   return call.original();
 }
@@ -131,7 +134,7 @@ py::Ref dlpack(const MethodCall& call) {
     const Access access = request.values[kReadOnly] == Py_True ? Access::kRead : Access::kWrite;
     exported = export_tensor(self, access, request.format);
   } catch (const dlx::Error&) {
-    refuse_after_original(call, request);
+    refuse_after_original(call);
   }
   if (DLX_UNLIKELY(!needs_no_exchange(request.values[kStream], device))) {
     // A FakeTensor has no storage to stand on.

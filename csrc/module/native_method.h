@@ -4,6 +4,7 @@
 #include <dlx/python/object.h>
 
 #include <cstddef>
+#include <vector>
 
 namespace torch_dlpack_ext::binding {
 
@@ -27,6 +28,11 @@ struct MethodCall {
   PyObject* keywords;
 
   Py_ssize_t count() const noexcept { return PyVectorcall_NARGS(flagged_count); }
+
+  // Borrowed; the keywords' values come last.
+  std::vector<PyObject*> arguments() const {
+    return {args, args + count() + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0)};
+  }
 
   dlx::python::Ref original() const {
     return dlx::python::checked(PyObject_Vectorcall(method.original, args, flagged_count, keywords));
