@@ -11,6 +11,7 @@ import warnings
 import pytest
 import torch
 
+from _torch_dlpack_ext.tables import c_api
 from tools import cxx
 
 NATIVE = cxx.ROOT / "tests" / "native"
@@ -67,6 +68,12 @@ def bytes_of(tensor):
     return bytes(raw.flatten().tolist())
 
 
+def capsule_of(foreign):
+    """Without a destructor: only its consumer calls the deleter."""
+    new = c_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    return new(ctypes.addressof(foreign.managed), b"dltensor_versioned", None)
+
+
 def same_storage(left, right):
     return left.untyped_storage()._cdata == right.untyped_storage()._cdata
 
@@ -104,6 +111,10 @@ def echo(*arguments):
     import tvm_ffi
 
     return tvm_ffi.get_global_func("testing.echo")(*arguments)
+
+
+def kit_example(name):
+    return cxx.module(cxx.ROOT / "examples/kit" / f"{name}.cpp")
 
 
 def multiply_add_path():

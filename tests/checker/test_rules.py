@@ -1,0 +1,45 @@
+"""Sound tables pass, and each rule catches a producer that breaks it."""
+
+import pytest
+
+from support import faulty, needs_torch
+from torch_dlpack_ext.conformance import check
+
+
+def test_our_table_passes_every_rule_and_each_has_a_fault():
+    lines = []
+    report = check(progress=lines.append)
+    assert report, str(report)
+    assert {finding.severity for finding in report.findings} == {"note"}
+    assert {line.split()[-1] for line in lines} == {rule for rule, _ in faulty.FAULTS.values()}
+
+
+@pytest.mark.once
+def test_the_kits_example_passes():
+    faulty.sound_arrays()
+    report = check(faulty.sound_arrays)
+    assert {finding.severity for finding in report.findings} == {"note"}, str(report)
+    assert "the caller must free" in str(report)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("fault", faulty.FAULTS)
+def test_a_fault_is_caught(fault):
+    rule, severity = faulty.FAULTS[fault]
+    report = check(f"support.faulty:{fault}")
+    caught = [f for f in report.findings if (f.rule, f.severity) == (rule, severity)]
+    assert caught, str(report)
+    if severity == "note":
+        assert report.passed
+        assert "the table calls the deleter" in caught[0].message
+    else:
+        assert report.passed == (severity == "hazard"), str(report)
+        assert caught[0].remedy
+
+
+@pytest.mark.once
+@needs_torch("2.10")
+def test_torchs_own_table_fails():
+    report = check("torch-native")
+    assert not report
+    assert ("torch.sign", "wrong value") in {(f.rule, f.severity) for f in report.findings}

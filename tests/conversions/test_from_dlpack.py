@@ -1,0 +1,208 @@
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import DTYPES, bytes_of, capsule_of, kit_example, same_storage
+from support.special import CONTEXTS, conjugated, negated, shrunk
+from support.strategies import SEEDED
+from torch_dlpack_ext import from_dlpack, to_dlpack
+from torch_dlpack_ext.conformance._raw import COPIED, CUDA, READ_ONLY, Foreign
+
+
+class Producer:
+    """Records the requests to __dlpack__, and answers each with `make(**request)`."""
+
+    def __init__(self, make, device=(1, 0)):
+        self.make, self.device, self.requests = make, device, []
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, **request):
+        self.requests.append(request)
+        return self.make(**request)
+
+
+@pytest.mark.parametrize("options", [{}, {"copy": False}, {"device": "cpu"}, {"device": None}], ids=str)
+def test_shares_memory_and_keeps_the_source(options):
+    array = np.arange(12.0).reshape(3, 4)[1:, ::2]
+    references = sys.getrefcount(array)
+    tensor = from_dlpack(array, **options)
+    assert (type(tensor), tensor.stride()) == (torch.Tensor, (4, 2))
+    assert tensor.data_ptr() == array.ctypes.data
+    assert sys.getrefcount(array) == references + 1
+    del tensor
+    assert sys.getrefcount(array) == references
+
+
+def test_the_table_comes_first():
+    class TableOnly(kit_example("tiny_array").Array):
+        __dlpack__ = None
+
+    assert from_dlpack(TableOnly(1, 3)).tolist() == [[0, 1, 2]]
+
+
+def test_a_legacy_producer():
+    class Legacy:
+        def __dlpack__(self, stream=None):
+            return np.arange(3).__dlpack__()
+
+    for copy in (None, True, False):
+        assert from_dlpack(Legacy(), copy=copy).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("versioned", [True, False])
+def test_a_capsule_is_consumed_once(versioned):
+    source = torch.arange(3)
+    capsule = to_dlpack(source, versioned=versioned)
+    assert same_storage(from_dlpack(capsule), source)
+    with pytest.raises(ValueError, match="already been consumed"):
+        from_dlpack(capsule)
+
+
+def test_a_tensor_comes_back_on_its_storage_unless_copied():
+    source = torch.arange(6.0).reshape(2, 3).t()
+    assert same_storage(from_dlpack(source), source)
+    copy = from_dlpack(source, copy=True, device=torch.device("cpu"))
+    assert torch.equal(copy, source)
+    assert not same_storage(copy, source)
+
+
+@SEEDED
+@given(data=st.data(), dtype=st.sampled_from(list(DTYPES)), copy=st.sampled_from([None, True]))
+def test_any_strides_and_alignment_give_the_same_values(data, dtype, copy):
+    shape = data.draw(st.lists(st.integers(0, 3), max_size=3))
+    strides = [data.draw(st.integers(-6, 6)) for _ in shape]
+    offset = 1024 + data.draw(st.sampled_from([0, 1, 4] if copy else [0]))
+    foreign = Foreign(shape, strides, dtype=DTYPES[dtype], byte_offset=offset)
+    tensor = from_dlpack(capsule_of(foreign), copy=copy)
+    assert (tensor.dtype, list(tensor.shape)) == (dtype, shape)
+    assert bytes_of(tensor) == foreign.managed.tensor.read()
+    assert foreign.deleted == bool(copy or min(strides, default=0) < 0)
+    del tensor
+    assert foreign.deleted == 1
+
+
+def test_a_reversed_view():
+    array = np.arange(6.0).reshape(2, 3)[:, ::-1]
+    references = sys.getrefcount(array)
+    for copy in (None, True):
+        assert from_dlpack(array, copy=copy, require_contiguous=True).tolist() == array.tolist()
+    with pytest.raises(BufferError, match="axis 1 is negative"):
+        from_dlpack(array, copy=False)
+    assert sys.getrefcount(array) == references
+
+
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_no_mode_sees_a_copy(context):
+    tensor = CONTEXTS[context](lambda: from_dlpack(np.arange(3.0)[::-1]))
+    assert (type(tensor), tensor.tolist()) == (torch.Tensor, [2, 1, 0])
+
+
+def test_read_only_warns_once_unless_copied():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        from_dlpack(capsule_of(Foreign(flags=READ_ONLY)), copy=True)
+        assert not caught
+        for _ in range(2):
+            from_dlpack(capsule_of(Foreign(flags=READ_ONLY)))
+    assert [(w.category, "copy=True" in str(w.message)) for w in caught] == [(UserWarning, True)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_warning_as_an_error_frees_the_source():
+    foreign = Foreign(flags=READ_ONLY)
+    with pytest.raises(UserWarning):
+        from_dlpack(capsule_of(foreign))
+    assert foreign.deleted == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "words"),
+    [
+        ({"strides": (1, 2)}, {"require_contiguous": True}, r"strides \(1, 2\)"),
+        ({"byte_offset": 4}, {"require_alignment": 8}, "aligned to 8 bytes"),
+        ({"dtype": (200, 8, 1)}, {}, "code 200"),
+        ({"dtype": (200, 8, 1)}, {"copy": True}, "code 200"),
+        ({"shape": (-1,)}, {}, "negative"),
+        ({"version": (2, 0)}, {}, "version 2.0"),
+        ({"flags": COPIED}, {"copy": False}, "can only export a copy"),
+    ],
+    ids=str,
+)
+def test_a_refused_source_is_freed_once(source, options, words):
+    foreign = Foreign(**source)
+    with pytest.raises(BufferError, match=words):
+        from_dlpack(Producer(lambda **_: capsule_of(foreign)), **options)
+    assert foreign.deleted == 1
+
+
+def test_a_producer_that_can_only_copy():
+    def export(copy=None, **_):
+        if not copy:
+            raise BufferError("needs a copy")
+        return np.arange(3).__dlpack__()
+
+    assert from_dlpack(Producer(export), copy=True).tolist() == [0, 1, 2]
+    producer = Producer(export)
+    with pytest.raises(BufferError, match="needs a copy"):
+        from_dlpack(producer, copy=False)
+    assert producer.requests == [{"max_version": (1, 3), "copy": False}]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a device that torch lacks")
+def test_the_producer_moves_data_that_torch_cannot_reach():
+    producer = Producer(lambda **_: np.arange(3).__dlpack__(), device=(CUDA, 0))
+    assert from_dlpack(producer, device="cpu").tolist() == [0, 1, 2]
+    assert producer.requests == [{"max_version": (1, 3), "copy": True, "dl_device": (1, 0)}]
+    with pytest.raises(BufferError, match="cuda"):
+        from_dlpack(np.ones(1), device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "words"),
+    [
+        (lambda: torch.ones(1, requires_grad=True), BufferError, "detach"),
+        (conjugated, BufferError, "resolve_conj"),
+        (negated, BufferError, "resolve_neg"),
+        (lambda: shrunk(0), BufferError, "0 bytes"),
+        (lambda: [1, 2], TypeError, "got list"),
+        (lambda: None, TypeError, "got NoneType"),
+        (lambda: Producer(lambda **_: 5), TypeError, "must return a capsule"),
+        (lambda: Producer(lambda **_: 5, device="cpu"), TypeError, "two ints"),
+        (lambda: Producer(lambda **_: 1 / 0), ZeroDivisionError, "zero"),
+    ],
+)
+def test_bad_sources(make, kind, words):
+    with pytest.raises(kind, match=words):
+        from_dlpack(make())
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"copy": "never"}, TypeError),
+        ({"require_alignment": -1}, ValueError),
+        ({"require_alignment": 1.5}, TypeError),
+        ({"device": "abacus"}, RuntimeError),
+        ({"device": "meta"}, BufferError),
+        ({"stream": None}, TypeError),
+    ],
+    ids=str,
+)
+def test_bad_options_leave_a_capsule_unused(options, kind):
+    capsule = to_dlpack(torch.ones(1))
+    with pytest.raises(kind):
+        from_dlpack(capsule, **options)
+    assert from_dlpack(capsule).item() == 1
+
+
+@pytest.mark.parametrize("arguments", [(), (np.ones(1), "cpu")])
+def test_exactly_one_positional_argument(arguments):
+    with pytest.raises(TypeError, match="1 positional"):
+        from_dlpack(*arguments)

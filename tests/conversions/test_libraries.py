@@ -1,0 +1,84 @@
+"""Round trips with real libraries, through the native methods, over the dtypes that each has."""
+
+import numpy as np
+import pytest
+import torch
+import tvm_ffi
+
+import torch_dlpack_ext
+from support import ALL_DTYPES, NATIVE, bytes_of, numbered
+from tools import cxx
+from torch_dlpack_ext import from_dlpack, to_dlpack
+
+pytestmark = pytest.mark.filterwarnings("ignore:the array is read-only")
+
+
+def name_of(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+NUMPY_DTYPES = [dtype for dtype in ALL_DTYPES if hasattr(np, name_of(dtype))]
+
+
+@pytest.fixture(autouse=True)
+def _native_methods():
+    torch_dlpack_ext.install(protocol=True)
+
+
+def assert_round_trips(there, dtypes, *, shared=True, layouts=None):
+    assert len(dtypes) >= 10
+    for dtype in dtypes:
+        grid = numbered(dtype, 4, 6)
+        for source in layouts(grid) if layouts else (grid, grid.t(), grid[1:, ::2], grid[1, 2], grid[:0]):
+            back = from_dlpack(there(source))
+            assert (back.dtype, back.shape, bytes_of(back)) == (dtype, source.shape, bytes_of(source))
+            assert not shared or not source.numel() or back.data_ptr() == source.data_ptr()
+
+
+def test_numpy():
+    def to_numpy(tensor):
+        array = np.from_dlpack(tensor)
+        assert (array.dtype.name, array.tobytes()) == (name_of(tensor.dtype), bytes_of(tensor))
+        return array
+
+    assert_round_trips(to_numpy, NUMPY_DTYPES)
+
+
+@pytest.mark.parametrize("export", [lambda tensor: tensor, to_dlpack], ids=["tensor", "capsule"])
+def test_tvm_ffi(export):
+    assert_round_trips(lambda tensor: tvm_ffi.from_dlpack(export(tensor)), ALL_DTYPES)
+
+
+@pytest.mark.once
+def test_jax():
+    import jax
+
+    def to_jax(tensor):
+        array = jax.numpy.from_dlpack(tensor)
+        assert (array.dtype.name, array.tobytes()) == (name_of(tensor.dtype), bytes_of(tensor))
+        return array
+
+    jax.config.update("jax_enable_x64", True)
+    dtypes = [dtype for dtype in ALL_DTYPES if hasattr(jax.numpy, name_of(dtype))]
+    assert_round_trips(to_jax, dtypes, shared=False, layouts=lambda g: (g, g.t(), g[0, 0], g[:0]))
+
+
+@pytest.mark.once
+def test_pyarrow():
+    import pyarrow
+
+    def to_arrow(tensor):
+        if tensor.ndim == 1:
+            return pyarrow.array(np.from_dlpack(tensor))
+        return pyarrow.Tensor.from_dlpack(tensor)
+
+    dtypes = [d for d in NUMPY_DTYPES if d is not torch.bool and not d.is_complex]
+    assert_round_trips(to_arrow, dtypes, layouts=lambda grid: (grid[1], grid, grid.t()))
+    assert from_dlpack(pyarrow.array([1, 2, 3]).slice(1)).tolist() == [2, 3]
+    with pytest.raises(TypeError, match="null"):
+        from_dlpack(pyarrow.array([1, None]))
+
+
+@pytest.mark.once
+def test_nanobind():
+    assert_round_trips(cxx.nanobind_module(NATIVE / "nanobind_peer.cpp").echo, ALL_DTYPES)

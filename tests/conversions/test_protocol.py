@@ -1,0 +1,226 @@
+"""install(protocol=True): the native methods against the running torch's own."""
+
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import tvm_ffi
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torch_dlpack_ext
+from support import ALL_DTYPES, ATEN_DTYPES, bytes_of, needs_torch, numbered, run_python
+from support.special import CONTEXTS, Subclass, conjugated, negated, shrunk, wrapper
+from support.strategies import SEEDED, views
+from torch_dlpack_ext.conformance._raw import READ_ONLY, open_capsule
+
+NAMES = ("__dlpack__", "__dlpack_device__")
+STOCK = {name: getattr(torch.Tensor, name) for name in NAMES}
+DRESSES = [
+    *[lambda t: t] * 4,
+    lambda t: t.as_subclass(Subclass),
+    lambda t: torch.nn.Parameter(t, requires_grad=False),
+    lambda t: torch.ones(2, requires_grad=True),
+    lambda t: conjugated(),
+    lambda t: torch.eye(2).to_sparse(),
+    lambda t: t.to("meta"),
+    lambda t: torch.zeros(2, dtype=torch.uint8).view(torch.bits8),
+]
+GOOD_OPTIONS = {
+    "stream": [None, -1],
+    "max_version": [None, (0, 8), (1, 0), (2, 0), [1, 0]],
+    "dl_device": [None, (1, 0)],
+    "copy": [None, False, True],
+    "read_only": [False, True],
+}
+BAD_OPTIONS = {
+    "stream": [0, 1, True, "0"],
+    "max_version": [1, (), ("1", 0), (2**70, 0)],
+    "dl_device": [(2, 0), (99, 0), "cpu"],
+    "copy": [1, "never"],
+    "read_only": [None],
+    "colour": [None],
+}
+
+
+@pytest.fixture(autouse=True)
+def _native_methods():
+    assert torch_dlpack_ext.install(protocol=True).protocol
+
+
+def observe(method, tensor, *arguments, **options):
+    """All that a consumer can tell from the call, but for the corrections that the contract makes."""
+    try:
+        capsule = method(tensor, *arguments, **options)
+    except Exception as error:
+        return type(error), str(error).partition("\n")[0]
+    found, flags = open_capsule(capsule)
+    axes = zip(found.shape, found.strides, strict=True)
+    layout = None
+    if 0 not in found.shape:
+        layout = [stride for size, stride in axes if size > 1], found.start == tensor.data_ptr()
+    return repr(capsule).split()[2], found.shape, found.dtype, found.device, flags, layout, found.read()
+
+
+@st.composite
+def requests(draw):
+    known = inspect.signature(STOCK["__dlpack__"]).parameters
+    choices = {name: st.sampled_from(GOOD_OPTIONS[name]) for name in GOOD_OPTIONS if name in known}
+    options = draw(st.fixed_dictionaries({}, optional=choices))
+    if draw(st.integers(0, 4)) == 4:
+        name = draw(st.sampled_from(list(BAD_OPTIONS)))
+        options[name] = draw(st.sampled_from(BAD_OPTIONS[name]))
+    return draw(st.sampled_from([*[()] * 8, (None,), (None, None)])), options
+
+
+@settings(SEEDED, max_examples=1000)
+@given(views(ATEN_DTYPES), st.sampled_from(DRESSES), requests())
+def test_dlpack_behaves_as_stock(view, dress, request):
+    tensor, (arguments, options) = dress(view), request
+    stock = observe(STOCK["__dlpack__"], tensor, *arguments, **options)
+    assert observe(torch.Tensor.__dlpack__, tensor, *arguments, **options) == stock
+
+
+@SEEDED
+@given(views(ATEN_DTYPES), st.sampled_from(DRESSES), st.sampled_from([(), (), (1,)]))
+def test_dlpack_device_behaves_as_stock(view, dress, arguments):
+    def answer(method):
+        try:
+            return repr(method(dress(view), *arguments))
+        except Exception as error:
+            return repr(error)
+
+    assert answer(torch.Tensor.__dlpack_device__) == answer(STOCK["__dlpack_device__"])
+
+
+@pytest.mark.parametrize("consume", [np.from_dlpack, tvm_ffi.from_dlpack, torch.from_dlpack])
+@pytest.mark.parametrize(
+    "make",
+    [negated, lambda: shrunk(0), lambda: shrunk(56), lambda: wrapper(2), lambda: torch._efficientzerotensor(2)],
+)
+def test_wrong_values_are_refused_for_every_consumer(consume, make):
+    with pytest.raises((BufferError, RuntimeError, NotImplementedError)):
+        consume(make())
+
+
+@needs_torch("2.9")
+def test_a_copy_resolves_the_sign_but_reads_no_missing_memory():
+    assert torch.from_dlpack(negated().__dlpack__(copy=True)).tolist() == [-2]
+    with pytest.raises(BufferError, match="0 bytes"):
+        shrunk(0).__dlpack__(copy=True)
+
+
+@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
+def test_strides_lifetime_and_dtypes_are_the_contracts(dtype):
+    source = numbered(dtype, 4, 6)[:1, :3]
+    values, capsule = bytes_of(source), source.__dlpack__()
+    source.set_()
+    found = open_capsule(capsule)[0]
+    assert (found.dtype, found.strides, found.read()) == (ALL_DTYPES[dtype], (6, 1), values)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_overrides_see_one_call_of_the_method(name):
+    seen = []
+
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    class Logging(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    plain = torch.ones(2)
+    getattr(plain.as_subclass(Logged), name)()
+    with Logging():
+        getattr(plain, name)()
+    assert seen == [STOCK[name]] * 2 == [getattr(torch.Tensor, name)] * 2
+    assert [func.__name__ for func in seen] == [name] * 2
+
+
+def test_a_subclass_is_corrected_too():
+    with pytest.raises(BufferError, match="resolve_neg"):
+        negated().as_subclass(Subclass).__dlpack__()
+
+
+@pytest.mark.parametrize("context", ["meta default", "inference", "autocast", "vmap", "grad"])
+def test_inside_modes_and_transforms(context):
+    tensor = torch.arange(3.0)
+    assert CONTEXTS[context](lambda: np.from_dlpack(tensor)).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_introspection_and_torch_overrides(name):
+    method, stock = getattr(torch.Tensor, name), STOCK[name]
+    assert method is not stock
+    assert (method.__name__, method.__doc__) == (name, stock.__doc__)
+    assert inspect.signature(method) == inspect.signature(stock)
+    assert pickle.loads(pickle.dumps(method)) is method
+    assert method in torch.overrides.get_testing_overrides()
+    assert torch.overrides.is_tensor_method_or_property(method)
+    assert torch.overrides.resolve_name(method) == f"torch.Tensor.{name}"
+
+
+@needs_torch("2.14")
+def test_read_only_wrapper():
+    from torch.utils.dlpack import ReadOnlyTensorWrapper
+
+    clone = torch._lazy_clone(torch.arange(3.0))
+    wrapped = ReadOnlyTensorWrapper(clone)
+    capsule = wrapped.__dlpack__()
+    assert open_capsule(capsule)[1] == READ_ONLY
+    assert not np.from_dlpack(wrapped).flags.writeable
+    with pytest.warns(UserWarning, match="read-only"):
+        assert torch_dlpack_ext.from_dlpack(wrapped).tolist() == [0, 1, 2]
+    assert torch._C._is_cow_tensor(clone)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_compile():
+    def outcomes():
+        for function in (
+            lambda x: x * 2,
+            lambda x: torch.from_dlpack(x + 1) * 2,
+            lambda x: torch.from_dlpack((x + 1).__dlpack__()) * 2,
+            lambda x: x + x.__dlpack_device__()[0],
+        ):
+            torch.compiler.reset()
+            try:
+                yield torch.compile(function, backend="eager")(torch.arange(3.0)).tolist()
+            except Exception as error:  # Dynamo cannot trace all of torch's own
+                yield type(error)
+
+    native = list(outcomes())
+    torch_dlpack_ext.uninstall()
+    assert native == list(outcomes())
+    assert native[0] == [0, 2, 4]
+
+
+def test_repeatable_and_undone():
+    native = torch.Tensor.__dlpack__
+    torch_dlpack_ext.install(protocol=True)
+    torch_dlpack_ext.install()
+    assert torch.Tensor.__dlpack__ is native
+    torch_dlpack_ext.uninstall()
+    assert all(getattr(torch.Tensor, name) is STOCK[name] for name in NAMES)
+    assert not torch_dlpack_ext.install().protocol
+
+
+def test_another_packages_patch_needs_force():
+    torch_dlpack_ext.uninstall()
+    patch = torch.Tensor.__dlpack__ = lambda self, stream=None: None
+    assert not torch_dlpack_ext.install(protocol=True).protocol
+    assert torch_dlpack_ext.install(protocol=True, force=True).protocol
+    torch_dlpack_ext.uninstall()
+    assert torch.Tensor.__dlpack__ is patch
+
+
+def test_the_environment_variable():
+    code = "import torch_dlpack_ext; print(torch_dlpack_ext.status().protocol)"
+    assert run_python(code, TORCH_DLPACK_EXT_PROTOCOL=1).stdout == "True\n"
