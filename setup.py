@@ -21,7 +21,9 @@ REQUESTED = [p for p in os.environ.get("TORCH_DLPACK_EXT_BUILD_FOR", "").split(o
 
 def compile_library(python: str, folder: Path) -> bool:
     # pip isolates the build through these variables; without them the user's torch is visible.
-    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+    environment = {
+        k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")
+    }
     if python == sys.executable:
         # The target environment need not have setuptools yet.
         environment["PYTHONPATH"] = str(Path(setuptools.__file__).parent.parent)
@@ -32,7 +34,9 @@ def compile_library(python: str, folder: Path) -> bool:
 class BuildPackage(build_py):
     def run(self) -> None:
         super().run()
-        package = (ROOT if self.editable_mode else Path(self.build_lib).absolute()) / PRIVATE_PACKAGE
+        package = (
+            ROOT if self.editable_mode else Path(self.build_lib).absolute()
+        ) / PRIVATE_PACKAGE
         if not self.editable_mode:
             shutil.rmtree(package / "csrc", ignore_errors=True)
             shutil.copytree(ROOT / "csrc", package / "csrc")

@@ -16,7 +16,9 @@ def from_dlpack(
     require_contiguous: bool = False,
     require_alignment: int = 0,
 ) -> torch.Tensor: ...
-def to_dlpack(tensor: torch.Tensor, /, *, versioned: bool = True, read_only: bool = False) -> Any: ...
+def to_dlpack(
+    tensor: torch.Tensor, /, *, versioned: bool = True, read_only: bool = False
+) -> Any: ...
 
 # The module is loaded by path, so the loader passes it around as a value of this type.
 @type_check_only

@@ -119,10 +119,14 @@ def build_once(search: Callable[[], Native | None], *, retry: bool) -> Native:
     """`search` loads what the cache holds by then, which may be another process's build."""
     cache, key = settings.cache_dir(), fingerprint.key()
     if cache is None:
-        raise UnavailableError("there is no home folder to build in, so no log either", _OTHER_CACHE)
+        raise UnavailableError(
+            "there is no home folder to build in, so no log either", _OTHER_CACHE
+        )
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with exclusive(cache / f"{key}.lock", lambda: _announce("waiting for another process's build")):
+        with exclusive(
+            cache / f"{key}.lock", lambda: _announce("waiting for another process's build")
+        ):
             if native := search():
                 return native
             if not retry and (failure := recorded_failure(cache, key)):

@@ -21,7 +21,13 @@ if sys.platform == "win32":
     _LINK_FLAGS = []
 else:
     # Vector copies of freshly written fields stall the processor.
-    _COMPILE_FLAGS = ["-O2", "-fno-tree-vectorize", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
+    _COMPILE_FLAGS = [
+        "-O2",
+        "-fno-tree-vectorize",
+        "-g0",
+        "-fvisibility=hidden",
+        "-fvisibility-inlines-hidden",
+    ]
     _LINK_FLAGS = []
 if sys.platform == "linux":
     _COMPILE_FLAGS += ["-fno-plt"]
@@ -40,7 +46,7 @@ def _compile_here(key: str) -> Path:
     from torch.utils import cpp_extension
 
     if sys.platform != "win32":
-        compiler = cpp_extension.get_cxx_compiler()
+        compiler = cpp_extension.get_cxx_compiler()  # type: ignore[no-untyped-call]
         if shutil.which(shlex.split(compiler)[0]) is None:
             raise SystemExit(f"error: no C++ compiler: {compiler} was not found")
         # Torch's choice, not the one that built Python. Older setuptools compiles C++ with CC.
@@ -98,7 +104,10 @@ def main() -> int:
     key = fingerprint.key()
     if arguments.key not in (None, key):
         raise SystemExit(f"error: torch at {torch.__file__} has changed since the program started")
-    print(compile_into(arguments.folder, key))
+    try:
+        print(compile_into(arguments.folder, key))
+    except store.UnusableLibraryError as error:
+        raise SystemExit(f"error: {error}") from error
     return 0
 
 

@@ -22,7 +22,8 @@ class UnavailableError(RuntimeError):
         self.remedy = remedy
 
     def __str__(self) -> str:
-        return f"torch_dlpack_ext has no library for this torch: {self.cause}. To fix it, {self.remedy}."
+        problem = f"torch_dlpack_ext has no library for this torch: {self.cause}"
+        return f"{problem}. To fix it, {self.remedy}."
 
 
 loaded: Native | None = None
@@ -76,7 +77,9 @@ def _search_or_build(build: bool, retry: bool) -> Native:
     import torch
 
     if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 4):
-        raise UnavailableError(f"torch {torch.__version__} is too old", "install torch 2.4 or later")
+        raise UnavailableError(
+            f"torch {torch.__version__} is too old", "install torch 2.4 or later"
+        )
     faults: list[str] = []
     if native := _search(faults):
         return native

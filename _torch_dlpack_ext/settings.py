@@ -7,7 +7,9 @@ from pathlib import Path
 PACKAGE_DIR = Path(__file__).absolute().parent
 BUNDLED_DIR = PACKAGE_DIR / "lib"
 # Inside the package once installed; beside it in a checkout.
-SOURCE_DIR = PACKAGE_DIR / "csrc" if (PACKAGE_DIR / "csrc").is_dir() else PACKAGE_DIR.parent / "csrc"
+SOURCE_DIR = (
+    PACKAGE_DIR / "csrc" if (PACKAGE_DIR / "csrc").is_dir() else PACKAGE_DIR.parent / "csrc"
+)
 
 BUILD_COMMAND = "python -m torch_dlpack_ext build"
 

@@ -26,7 +26,9 @@ def _immortal_capsule_name() -> bytes:
 
 
 def as_capsule(address: int) -> Any:
-    new = c_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    new = c_api(
+        "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+    )
     return new(address, _immortal_capsule_name(), None)
 
 
@@ -40,7 +42,9 @@ def address_of(table: object) -> int:
         raise ValueError(f"the exchange table is a {type(table).__name__}; publish a capsule")
     name = c_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)(table)
     if name != _CAPSULE_NAME:
-        raise ValueError(f"the exchange table's capsule is named {name!r}; name it {_CAPSULE_NAME!r}")
+        raise ValueError(
+            f"the exchange table's capsule is named {name!r}; name it {_CAPSULE_NAME!r}"
+        )
     pointer = c_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     return int(pointer(table, name))
 

@@ -20,7 +20,7 @@ def main() -> int:
     parser.add_argument("--chart", type=Path, help="draw the slots' headline rows to this file")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    verdicts = []
+    verdicts: list[bool] = []
 
     def show(results: dict[str, list[Row]]) -> None:
         for title, rows in results.items():

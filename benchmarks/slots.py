@@ -29,8 +29,10 @@ TARGETS = {
     "call": (1.5, 1.1),
 }
 HAS_OWN_TABLE = torch.__version__ >= "2.10"
-PEER = f"torch {torch.__version__}'s table" if HAS_OWN_TABLE else (
-    f"tvm-ffi's add-on on torch {torch.__version__}"
+PEER = (
+    f"torch {torch.__version__}'s table"
+    if HAS_OWN_TABLE
+    else f"tvm-ffi's add-on on torch {torch.__version__}"
 )
 
 
@@ -54,7 +56,8 @@ def addresses() -> tuple[int, int]:
 
 
 def loop(slot: str, table: int, tensor: torch.Tensor, calls: int = 20_000) -> Timer:
-    function = ctypes.PyDLL(cxx.shared(Path(__file__).parent / "native/slot_loops.cpp"))[f"time_{slot}"]
+    loops = cxx.shared(Path(__file__).parent / "native/slot_loops.cpp")
+    function = ctypes.PyDLL(str(loops))[f"time_{slot}"]
     function.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
     function.restype = ctypes.c_double
 
@@ -85,7 +88,9 @@ def tvm_ffi_call(device: str) -> Row:
     setattr(torch.Tensor, STANDARD_NAME, ctypes.addressof(switch))
     try:
         timers = [through(table) for table in addresses()]
-        return compare("tvm-ffi call, 3 tensors", timers[0], timers[1], TARGETS["call"][not HAS_OWN_TABLE])
+        return compare(
+            "tvm-ffi call, 3 tensors", timers[0], timers[1], TARGETS["call"][not HAS_OWN_TABLE]
+        )
     finally:
         setattr(torch.Tensor, STANDARD_NAME, ours)
 

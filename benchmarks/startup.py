@@ -28,7 +28,9 @@ print(spent * 1000)
 def hook_ms() -> float:
     environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     command = [sys.executable, "-c", _TIME_HOOK]
-    return statistics.median(float(subprocess.check_output(command, env=environment)) for _ in range(9))
+    return statistics.median(
+        float(subprocess.check_output(command, env=environment)) for _ in range(9)
+    )
 
 
 def _seconds(*arguments: str) -> float:

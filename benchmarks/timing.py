@@ -25,7 +25,7 @@ class Row:
 
 
 def compare(name: str, ours: Timer, peer: Timer, target: float = 1, rounds: int = ROUNDS) -> Row:
-    """Medians, and the median of each round's ratio, which a slow spell of the machine leaves alone."""
+    """Medians. The speed-up is the median of each round's ratio, which survives a slow spell."""
     pairs = []
     for turn in range(rounds):
         if turn % 2:
@@ -49,7 +49,12 @@ def statement(code: str, calls: int = 10_000, **names: Any) -> Timer:
 
 
 def table(title: str, rows: list[Row]) -> str:
-    lines = [f"### {title}", "", "| Case | Ours | Peer | Speed-up | Target |", "|---|--:|--:|--:|--:|"]
+    lines = [
+        f"### {title}",
+        "",
+        "| Case | Ours | Peer | Speed-up | Target |",
+        "|---|--:|--:|--:|--:|",
+    ]
     for row in rows:
         verdict = f"{row.target:.3g}x" + ("" if row.met else " **missed**")
         times = " | ".join(f"{time:.1f} {row.unit}" for time in (row.ours, row.peer))

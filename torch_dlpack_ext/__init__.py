@@ -69,7 +69,7 @@ def install(*, force: bool = False, protocol: bool = False) -> Status:
 
 
 def uninstall() -> None:
-    """Put back what torch.Tensor had. Repeatable. Consumers that cached our table can still use it."""
+    """Put back what torch.Tensor had. Repeatable. A cached address of our table stays valid."""
     _attach.uninstall()
 
 

@@ -23,7 +23,9 @@ def _gpu_stream_matches() -> bool | None:
 
     side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
     with torch.cuda.stream(side):
-        answer = Table.of(torch.Tensor).stream(ROCM if torch.version.hip else CUDA, side.device.index)
+        answer = Table.of(torch.Tensor).stream(
+            ROCM if torch.version.hip else CUDA, side.device.index
+        )
     return answer.code == 0 and answer.value == side.cuda_stream
 
 

@@ -36,7 +36,8 @@ extern "C" {
 
 double time_borrow(const DLPackExchangeAPI* table, PyObject* tensor, int64_t calls) {
   DLTensor out;
-  return time_calls(calls, [&] { return table->dltensor_from_py_object_no_sync(tensor, &out) == 0; });
+  return time_calls(calls,
+                    [&] { return table->dltensor_from_py_object_no_sync(tensor, &out) == 0; });
 }
 
 double time_export(const DLPackExchangeAPI* table, PyObject* tensor, int64_t calls) {

@@ -23,7 +23,8 @@ bool is_pinned(const at::Tensor& tensor) {
 dlx::python::Ref dlpack_device(const MethodCall& call) {
   if (call.count() != 1 || call.keywords != nullptr || !call.is_direct()) return call.original();
   const at::Tensor& tensor = unwrap(call.args[0]);
-  const c10::DispatchKeySet keys = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView -
+  const c10::DispatchKeySet keys = tensor.key_set() -
+                                   c10::autograd_dispatch_keyset_with_ADInplaceOrView -
                                    c10::autocast_dispatch_keyset;
   long index = 0;
   if (keys == c10::DispatchKeySet(c10::DispatchKey::CUDA)) {
@@ -34,7 +35,8 @@ dlx::python::Ref dlpack_device(const MethodCall& call) {
   const auto key = dlx::python::checked(PyLong_FromLong(index));
   // Borrowed, but entries are never replaced.
   PyObject* known = PyDict_GetItemWithError(call.method.state, key.get());
-  if (known == nullptr) known = PyDict_SetDefault(call.method.state, key.get(), call.original().get());
+  if (known == nullptr)
+    known = PyDict_SetDefault(call.method.state, key.get(), call.original().get());
   return MethodCall::answer(dlx::python::checked(Py_XNewRef(known)));
 }
 

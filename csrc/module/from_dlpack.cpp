@@ -142,7 +142,8 @@ py::Ref import_object(PyObject* object, const ImportOptions& options) {
                    (options.device && *options.device != Devices::to_torch(view.device())))) {
     return import_copy(view, options);
   }
-  if (options.copy == false && (view.flags() & dlx::kCopied) != 0 && !PyCapsule_CheckExact(object)) {
+  if (options.copy == false && (view.flags() & dlx::kCopied) != 0 &&
+      !PyCapsule_CheckExact(object)) {
     refuse(Py_TYPE(object)->tp_name, " can only export a copy; pass copy=None or copy=True");
   }
   options.requirements.check(view);

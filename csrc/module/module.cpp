@@ -65,9 +65,8 @@ PyModuleDef_Slot module_slots[] = {{Py_mod_exec, reinterpret_cast<void*>(fill_mo
 #endif
                                    {}};
 
-PyModuleDef module_definition = {
-    PyModuleDef_HEAD_INIT, "_native", nullptr, 0, module_methods, module_slots, nullptr, nullptr,
-    nullptr};
+PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, 0,      module_methods,
+                                 module_slots,          nullptr,   nullptr, nullptr};
 
 }  // namespace
 }  // namespace torch_dlpack_ext::binding

@@ -56,8 +56,9 @@ PyTypeObject* method_type() {
                            {Py_tp_methods, methods},
                            {}};
     PyType_Spec spec{"torch_dlpack_ext.native_method", sizeof(NativeMethod), 0,
-                     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
-                         Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL |
+                         Py_TPFLAGS_METHOD_DESCRIPTOR | Py_TPFLAGS_IMMUTABLETYPE |
+                         Py_TPFLAGS_DISALLOW_INSTANTIATION,
                      slots};
     type.store(dlx::python::checked(PyType_FromSpec(&spec)).release());
   }

@@ -35,7 +35,8 @@ struct MethodCall {
   }
 
   dlx::python::Ref original() const {
-    return dlx::python::checked(PyObject_Vectorcall(method.original, args, flagged_count, keywords));
+    return dlx::python::checked(
+        PyObject_Vectorcall(method.original, args, flagged_count, keywords));
   }
 
   // Whether the first argument is a tensor that no __torch_function__ would see.

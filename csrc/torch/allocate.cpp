@@ -54,10 +54,11 @@ dlx::Tensor allocate(const DLTensor& prototype) {
   const c10::ScalarType dtype = DTypes::to_torch(prototype.dtype, 0);
   const bool on_cpu = prototype.device.device_type == kDLCPU;
   try {
-    dlx::Builder<StorageHold, BlockPool> builder(StorageHold(on_cpu && Devices::is_tuned(c10::kCPU)
-                                           ? storage_from(c10::GetCPUAllocator(), bytes)
-                                           : device_storage(dlx::View(prototype), dtype, bytes)),
-                           prototype.ndim);
+    dlx::Builder<StorageHold, BlockPool> builder(
+        StorageHold(on_cpu && Devices::is_tuned(c10::kCPU)
+                        ? storage_from(c10::GetCPUAllocator(), bytes)
+                        : device_storage(dlx::View(prototype), dtype, bytes)),
+        prototype.ndim);
     return builder.data(bytes == 0 ? nullptr : builder.owner().storage()->mutable_data())
         .dtype(prototype.dtype)
         .device(on_cpu ? dlx::kCpu : prototype.device)

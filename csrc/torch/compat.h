@@ -68,7 +68,8 @@ DLX_INLINE PyObject* wrap_new(at::Tensor&& tensor) {
                    c10::impl::PyInterpreterStatus::DEFINITELY_UNINITIALIZED);
 #endif
   using Payload = c10::MaybeOwned<at::Tensor>;
-  new (&reinterpret_cast<TensorObject*>(object)->payload) Payload(Payload::owned(std::move(tensor)));
+  new (&reinterpret_cast<TensorObject*>(object)->payload)
+      Payload(Payload::owned(std::move(tensor)));
   return object;
 #endif
 }

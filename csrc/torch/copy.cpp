@@ -68,15 +68,17 @@ at::Tensor copy_tensor(const dlx::ValidView& source, c10::Device target) {
       const dlx::python::detail::GilRelease unlocked;
       const aten::PlainDispatch plain;
       if (!reversed.empty()) words = words.flip(reversed);
-      words = words.to(target, words.scalar_type(), /*non_blocking=*/false, /*copy=*/reversed.empty(),
-                       c10::MemoryFormat::Contiguous)
+      words = words
+                  .to(target, words.scalar_type(), /*non_blocking=*/false,
+                      /*copy=*/reversed.empty(), c10::MemoryFormat::Contiguous)
                   .contiguous();
       // A foreign producer may reuse its memory at once, on a stream that does not wait for ours.
       if (origin.is_cuda() && find_own(source.raw()) == nullptr) {
         c10::impl::getDeviceGuardImpl(origin.type())->getStream(origin).synchronize();
       }
     }
-    return tensor_on(StoragePtr::reclaim_copy(words.storage().unsafeGetStorageImpl()), layout, dtype);
+    return tensor_on(StoragePtr::reclaim_copy(words.storage().unsafeGetStorageImpl()), layout,
+                     dtype);
   } catch (...) {
     rethrow_as(dlx::ErrorKind::kBuffer, "copy the tensor");
   }

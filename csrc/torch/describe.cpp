@@ -133,7 +133,8 @@ c10::StorageImpl* Describer::describe_tensor(PyObject* object, DLTensor& out, Ac
   const c10::IntArrayRef shape = impl.sizes();
   const c10::IntArrayRef strides = impl.strides();
   if (shape.size() != strides.size()) {
-    refuse("the tensor has ", shape.size(), " sizes and ", strides.size(), " strides; fix its class");
+    refuse("the tensor has ", shape.size(), " sizes and ", strides.size(),
+           " strides; fix its class");
   }
   Geometry geometry{shape.data(), strides.data(), shape.size(), 0, impl.storage_offset(), false};
   const DTypes::Entry& dtype = DTypes::of(c10::typeMetaToScalarType(impl.dtype()));

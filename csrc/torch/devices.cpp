@@ -18,12 +18,8 @@ struct DevicePair {
 
 constexpr auto kMaia = static_cast<DLDeviceType>(17);
 constexpr DevicePair kDevicePairs[] = {
-    {c10::kCPU, kDLCPU},
-    {c10::kMPS, kDLMetal},
-    {c10::kXPU, kDLOneAPI},
-    {c10::kMAIA, kMaia},
-    {c10::kPrivateUse1, kDLExtDev},
-    {c10::DeviceType::OPENCL, kDLOpenCL},
+    {c10::kCPU, kDLCPU}, {c10::kMPS, kDLMetal},          {c10::kXPU, kDLOneAPI},
+    {c10::kMAIA, kMaia}, {c10::kPrivateUse1, kDLExtDev}, {c10::DeviceType::OPENCL, kDLOpenCL},
 };
 
 }  // namespace

@@ -22,8 +22,8 @@ bool owns_its_memory(c10::StorageImpl& storage) {
 StoragePtr share_copy_on_write(c10::StorageImpl& storage, DLTensor& described) {
   StoragePtr share = c10::impl::cow::lazy_clone_storage(storage);
   if (described.data != nullptr) {
-    const auto offset = static_cast<const char*>(described.data) -
-                        static_cast<const char*>(storage.data());
+    const auto offset =
+        static_cast<const char*>(described.data) - static_cast<const char*>(storage.data());
     described.data = static_cast<char*>(const_cast<void*>(share->data())) + offset;
   }
   return share;
@@ -33,9 +33,10 @@ StoragePtr share_copy_on_write(c10::StorageImpl& storage, DLTensor& described) {
 StorageHold hold(PyObject* object, c10::StorageImpl* storage, DLTensor& described, Access access) {
   if (storage == nullptr) return StorageHold(StoragePtr());
   try {
-    StoragePtr held = access != Access::kWrite && c10::impl::cow::is_cow_data_ptr(storage->data_ptr())
-                          ? share_copy_on_write(*storage, described)
-                          : StoragePtr::reclaim_copy(storage);
+    StoragePtr held =
+        access != Access::kWrite && c10::impl::cow::is_cow_data_ptr(storage->data_ptr())
+            ? share_copy_on_write(*storage, described)
+            : StoragePtr::reclaim_copy(storage);
     if (owns_its_memory(*storage)) return StorageHold(std::move(held));
     return StorageHold(std::move(held), dlx::python::KeepAlive(object));
   } catch (...) {

@@ -43,7 +43,8 @@ at::Tensor restore(const dlx::ValidView& view, const StorageHold& hold, c10::Sca
                          reinterpret_cast<uintptr_t>(storage->data());
   const auto bytes = static_cast<uint64_t>(view.footprint().bytes_after);
   if (DLX_UNLIKELY(start > storage->nbytes() || bytes > storage->nbytes() - start)) {
-    refuse("the exported memory is gone: its storage was resized or moved; export the tensor again");
+    refuse(
+        "the exported memory is gone: its storage was resized or moved; export the tensor again");
   }
   const uint32_t itemsize = DTypes::of(dtype).itemsize;
   if (DLX_UNLIKELY((start & (itemsize - 1)) != 0)) return {};

@@ -59,9 +59,8 @@ DLX_NOINLINE void* ask_python(c10::Stream stream) {
     const int index = stream.device().index();  // NOLINT(bugprone-signed-char-misuse)
     const auto object = dlx::python::checked(PyObject_CallFunction(current.get(), "i", index));
     const std::string own_name = c10::DeviceTypeName(stream.device_type(), true) + "_stream";
-    if (auto handle = optional_attribute(object.get(), stream.device().is_xpu()
-                                                           ? "sycl_queue"
-                                                           : own_name.c_str())) {
+    if (auto handle = optional_attribute(
+            object.get(), stream.device().is_xpu() ? "sycl_queue" : own_name.c_str())) {
       void* address = PyLong_AsVoidPtr(handle.get());
       if (address == nullptr && PyErr_Occurred() != nullptr) throw dlx::python::PythonError();
       return address;

@@ -18,9 +18,7 @@ struct TorchProducer : dlx::python::ProducerBase {
   // Torch's __dlpack__ would export much of what we refuse, with wrong values.
   static constexpr bool kRefusalsAreFinal = true;
 
-  DLX_INLINE static void borrow(PyObject* object, DLTensor& out) {
-    borrow_tensor(object, out);
-  }
+  DLX_INLINE static void borrow(PyObject* object, DLTensor& out) { borrow_tensor(object, out); }
   DLX_INLINE static dlx::Tensor export_tensor(PyObject* object) {
     return torch_dlpack_ext::export_tensor(object);
   }

@@ -6,7 +6,9 @@ import sys
 
 from setuptools import Extension, setup
 
-includes = subprocess.check_output([sys.executable, "-m", "torch_dlpack_ext", "includes"], text=True)
+includes = subprocess.check_output(
+    [sys.executable, "-m", "torch_dlpack_ext", "includes"], text=True
+)
 flags = ["/std:c++17" if sys.platform == "win32" else "-std=c++17", *shlex.split(includes)]
 modules = [Extension(n, [f"{n}.cpp"], extra_compile_args=flags) for n in ("axpb", "tiny_array")]
 setup(name="dlx-examples", ext_modules=modules)

@@ -21,7 +21,8 @@ const float* floats(const ffi::TensorView& tensor, int64_t count) {
 ffi::Tensor multiply_add(ffi::TensorView a, ffi::TensorView b, ffi::TensorView c) {
   const int64_t count = a.numel();
   const float* inputs[] = {floats(a, count), floats(b, count), floats(c, count)};
-  ffi::Tensor out = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, a.shape(), a.dtype(), a.device());
+  ffi::Tensor out =
+      ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, a.shape(), a.dtype(), a.device());
   auto* values = static_cast<float*>(out.data_ptr());
   for (int64_t at = 0; at < count; ++at) values[at] = inputs[0][at] * inputs[1][at] + inputs[2][at];
   return out;

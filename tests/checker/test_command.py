@@ -11,12 +11,15 @@ pytestmark = pytest.mark.once
 
 
 def command(*arguments, **options):
-    return run(sys.executable, "-m", "torch_dlpack_ext", "check", *arguments, check=False, **options)
+    return run(
+        sys.executable, "-m", "torch_dlpack_ext", "check", *arguments, check=False, **options
+    )
 
 
 def test_a_pass_from_a_module_in_the_working_folder(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "from support.faulty import sound_arrays\ndef samples():\n print('hi')\n return sound_arrays()"
+        "from support.faulty import sound_arrays\n"
+        "def samples():\n print('hi')\n return sound_arrays()"
     )
     result = command("mine:samples", cwd=tmp_path)
     assert result.returncode == 0

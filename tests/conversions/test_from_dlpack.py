@@ -28,7 +28,9 @@ class Producer:
         return self.make(**request)
 
 
-@pytest.mark.parametrize("options", [{}, {"copy": False}, {"device": "cpu"}, {"device": None}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"copy": False}, {"device": "cpu"}, {"device": None}], ids=str
+)
 def test_shares_memory_and_keeps_the_source(options):
     array = np.arange(12.0).reshape(3, 4)[1:, ::2]
     references = sys.getrefcount(array)

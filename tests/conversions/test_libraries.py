@@ -29,9 +29,15 @@ def assert_round_trips(there, dtypes, *, shared=True, layouts=None):
     assert len(dtypes) >= 10
     for dtype in dtypes:
         grid = numbered(dtype, 4, 6)
-        for source in layouts(grid) if layouts else (grid, grid.t(), grid[1:, ::2], grid[1, 2], grid[:0]):
+        for source in (
+            layouts(grid) if layouts else (grid, grid.t(), grid[1:, ::2], grid[1, 2], grid[:0])
+        ):
             back = from_dlpack(there(source))
-            assert (back.dtype, back.shape, bytes_of(back)) == (dtype, source.shape, bytes_of(source))
+            assert (back.dtype, back.shape, bytes_of(back)) == (
+                dtype,
+                source.shape,
+                bytes_of(source),
+            )
             assert not shared or not source.numel() or back.data_ptr() == source.data_ptr()
 
 

@@ -51,7 +51,7 @@ def _native_methods():
 
 
 def observe(method, tensor, *arguments, **options):
-    """All that a consumer can tell from the call, but for the corrections that the contract makes."""
+    """All that a consumer can tell from the call, but for what our export rules correct."""
     try:
         capsule = method(tensor, *arguments, **options)
     except Exception as error:
@@ -61,7 +61,15 @@ def observe(method, tensor, *arguments, **options):
     layout = None
     if 0 not in found.shape:
         layout = [stride for size, stride in axes if size > 1], found.start == tensor.data_ptr()
-    return repr(capsule).split()[2], found.shape, found.dtype, found.device, flags, layout, found.read()
+    return (
+        repr(capsule).split()[2],
+        found.shape,
+        found.dtype,
+        found.device,
+        flags,
+        layout,
+        found.read(),
+    )
 
 
 @st.composite
@@ -98,7 +106,13 @@ def test_dlpack_device_behaves_as_stock(view, dress, arguments):
 @pytest.mark.parametrize("consume", [np.from_dlpack, tvm_ffi.from_dlpack, torch.from_dlpack])
 @pytest.mark.parametrize(
     "make",
-    [negated, lambda: shrunk(0), lambda: shrunk(56), lambda: wrapper(2), lambda: torch._efficientzerotensor(2)],
+    [
+        negated,
+        lambda: shrunk(0),
+        lambda: shrunk(56),
+        lambda: wrapper(2),
+        lambda: torch._efficientzerotensor(2),
+    ],
 )
 def test_wrong_values_are_refused_for_every_consumer(consume, make):
     with pytest.raises((BufferError, RuntimeError, NotImplementedError)):

@@ -9,7 +9,7 @@
 #include <cstdio>
 #include <typeinfo>
 
-#define SHOW(Struct, member)                                                      \
+#define SHOW(Struct, member)                                                            \
   std::printf(#Struct "." #member " %zu of %zu, %zu bytes\n", offsetof(Struct, member), \
               sizeof(Struct), sizeof(Struct::member))
 #define SHOW_SLOT(member)          \

@@ -49,7 +49,11 @@ struct Foreign {
   DLManagedTensor legacy{
       {values, {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, shape, nullptr, 0}, this, count};
   DLManagedTensorVersioned versioned{
-      dlx::kVersion, this, count, 0, {values, {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, shape, strides, 0}};
+      dlx::kVersion,
+      this,
+      count,
+      0,
+      {values, {kDLCPU, 0}, 2, {kDLFloat, 32, 1}, shape, strides, 0}};
 };
 
 }  // namespace check

@@ -38,7 +38,8 @@ std::unique_ptr<int64_t[]> numbers(FuzzedDataProvider& input, int32_t rank) {
 
 // The bytes from the first element to the end of the last. Empty where they cannot be counted.
 std::optional<Wide> span(const DLTensor& tensor, const int64_t* strides) {
-  if (tensor.ndim < 0 || tensor.ndim > dlx::kMaxRank || (tensor.ndim > 0 && !tensor.shape)) return {};
+  if (tensor.ndim < 0 || tensor.ndim > dlx::kMaxRank || (tensor.ndim > 0 && !tensor.shape))
+    return {};
   Wide product = 1;
   Wide last = 0;
   bool empty = false;

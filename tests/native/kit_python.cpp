@@ -58,39 +58,38 @@ int refuse() {
   return -1;
 }
 
-const Api kStubTable{
-    {dlx::kVersion, nullptr},
-    [](DLTensor*, DLManagedTensorVersioned**, void* context,
-       void (*set_error)(void*, const char*, const char*)) {
-      set_error(context, "MemoryError", "the stub is full");
-      return -1;
-    },
-    [](void*, DLManagedTensorVersioned** out) {
-      if (stub->refusal != nullptr) return refuse();
-      ++stub->exports;
-      *out = &stub->versioned;
-      return 0;
-    },
-    [](DLManagedTensorVersioned* managed, void** out) {
-      if (!stub->import_fails) {
-        *out = py::to_capsule(dlx::Tensor::adopt(managed)).release();
-        return 0;
-      }
-      if (stub->frees_on_failure) managed->deleter(managed);
-      PyErr_SetString(PyExc_BufferError, "no import");
-      return -1;
-    },
-    [](void*, DLTensor* out) {
-      if (stub->refusal != nullptr) return refuse();
-      ++stub->borrows;
-      *out = stub->versioned.dl_tensor;
-      return 0;
-    },
-    [](DLDeviceType, int32_t, void** out) {
-      ++stub->stream_queries;
-      *out = &stream_object;
-      return 0;
-    }};
+const Api kStubTable{{dlx::kVersion, nullptr},
+                     [](DLTensor*, DLManagedTensorVersioned**, void* context,
+                        void (*set_error)(void*, const char*, const char*)) {
+                       set_error(context, "MemoryError", "the stub is full");
+                       return -1;
+                     },
+                     [](void*, DLManagedTensorVersioned** out) {
+                       if (stub->refusal != nullptr) return refuse();
+                       ++stub->exports;
+                       *out = &stub->versioned;
+                       return 0;
+                     },
+                     [](DLManagedTensorVersioned* managed, void** out) {
+                       if (!stub->import_fails) {
+                         *out = py::to_capsule(dlx::Tensor::adopt(managed)).release();
+                         return 0;
+                       }
+                       if (stub->frees_on_failure) managed->deleter(managed);
+                       PyErr_SetString(PyExc_BufferError, "no import");
+                       return -1;
+                     },
+                     [](void*, DLTensor* out) {
+                       if (stub->refusal != nullptr) return refuse();
+                       ++stub->borrows;
+                       *out = stub->versioned.dl_tensor;
+                       return 0;
+                     },
+                     [](DLDeviceType, int32_t, void** out) {
+                       ++stub->stream_queries;
+                       *out = &stream_object;
+                       return 0;
+                     }};
 
 PyObject* stub_capsule(PyObject* /*module*/, PyObject* versioned) {
   return py::guard([&] {
@@ -319,7 +318,8 @@ void the_protocol_helper_orders_streams() {
 }
 
 PyMethodDef methods[] = {{"capsule", stub_capsule, METH_O, nullptr}, {}};
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kit_python", nullptr, -1, methods, {}, {}, {}, {}};
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "kit_python", nullptr, -1, methods, {}, {}, {}, {}};
 
 }  // namespace
 

@@ -22,15 +22,15 @@ int forward(const char* slot, Arguments... arguments) {
   return code;
 }
 
-const DLPackExchangeAPI kTable{
-    {dlx::kVersion, nullptr},
-    [](auto... arguments) { return forward("allocate", arguments...); },
-    [](auto... arguments) { return forward("export", arguments...); },
-    [](auto... arguments) { return forward("import_", arguments...); },
-    [](auto... arguments) { return forward("borrow", arguments...); },
-    [](DLDeviceType type, int32_t id, void** out) {
-      return forward("stream", static_cast<intptr_t>(type), static_cast<intptr_t>(id), out);
-    }};
+const DLPackExchangeAPI kTable{{dlx::kVersion, nullptr},
+                               [](auto... arguments) { return forward("allocate", arguments...); },
+                               [](auto... arguments) { return forward("export", arguments...); },
+                               [](auto... arguments) { return forward("import_", arguments...); },
+                               [](auto... arguments) { return forward("borrow", arguments...); },
+                               [](DLDeviceType type, int32_t id, void** out) {
+                                 return forward("stream", static_cast<intptr_t>(type),
+                                                static_cast<intptr_t>(id), out);
+                               }};
 
 }  // namespace
 

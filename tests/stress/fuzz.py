@@ -22,5 +22,11 @@ flags = [
 ]
 fuzzer = cxx.build([Path(__file__).parent.parent / "native/fuzz.cpp"], flags, "clang++")
 with tempfile.TemporaryDirectory() as corpus:
-    options = [f"-runs={sys.argv[1]}", "-seed=1", "-max_len=256", "-verbosity=0", "-print_final_stats=1"]
+    options = [
+        f"-runs={sys.argv[1]}",
+        "-seed=1",
+        "-max_len=256",
+        "-verbosity=0",
+        "-print_final_stats=1",
+    ]
     sys.exit(subprocess.call([fuzzer, *options, corpus], cwd=cxx.ROOT / "build"))

@@ -16,7 +16,7 @@ REPEATS = 40
 
 
 def attempts():
-    """In a process with the shim preloaded. Per case: allocations, then an entry for each failure."""
+    """Needs the shim preloaded. Per case: allocations, then an entry for each failure."""
     import ctypes
 
     import torch
@@ -24,7 +24,13 @@ def attempts():
     from torch_dlpack_ext.conformance._raw import DLTensor, Foreign, Table
 
     table, attempt = Table.of(torch.Tensor), ctypes.PyDLL(None).attempt
-    attempt.argtypes = (ctypes.c_void_p, ctypes.c_char, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p)
+    attempt.argtypes = (
+        ctypes.c_void_p,
+        ctypes.c_char,
+        ctypes.c_void_p,
+        ctypes.c_long,
+        ctypes.c_void_p,
+    )
     small, deep = torch.ones(2, 3, 4), torch.ones((1,) * 20)
     borrowed = torch.frombuffer(bytearray(8), dtype=torch.uint8)
     foreign, deep_foreign, prototype = Foreign(), Foreign((1,) * 20), DLTensor.make((1,) * 20)
@@ -45,7 +51,13 @@ def attempts():
             attempt(ctypes.addressof(table), kind, argument, fail_at, out)
             unfreed += out[3]
         deleted = source.deleted - before if source else None
-        return {"code": out[0], "error": out[1], "count": out[2], "unfreed": unfreed, "deleted": deleted}
+        return {
+            "code": out[0],
+            "error": out[1],
+            "count": out[2],
+            "unfreed": unfreed,
+            "deleted": deleted,
+        }
 
     results = {}
     for name, case in cases.items():
@@ -56,17 +68,31 @@ def attempts():
 
 def test_counts_and_failures():
     shim = cxx.shared(NATIVE / "malloc_shim.cpp")
-    results = json.loads(run(sys.executable, __file__, LD_PRELOAD=shim, PYTHONMALLOC="malloc").stdout)
+    results = json.loads(
+        run(sys.executable, __file__, LD_PRELOAD=shim, PYTHONMALLOC="malloc").stdout
+    )
     counts = {name: runs[0]["count"] for name, runs in results.items()}
     if not FORCE_ATEN:
-        assert [counts[n] for n in ("borrow", "export", "foreign export", "deep export")] == [0, 0, 0, 1]
+        assert [counts[n] for n in ("borrow", "export", "foreign export", "deep export")] == [
+            0,
+            0,
+            0,
+            1,
+        ]
     assert counts["import"] >= 3
     for name, (whole, *failures) in results.items():
-        assert (whole["code"], whole["error"], whole["deleted"] in (None, REPEATS)) == (0, 0, True), name
+        assert (whole["code"], whole["error"], whole["deleted"] in (None, REPEATS)) == (
+            0,
+            0,
+            True,
+        ), name
         for failed in failures:
             assert (failed["code"], failed["error"], failed["deleted"] or 0) == (-1, 1, 0), name
         # Caches fill once; a leak or a double free would show in every repeat.
-        assert all(abs(each["unfreed"]) < REPEATS / 2 for each in (whole, *failures)), (name, failures)
+        assert all(abs(each["unfreed"]) < REPEATS / 2 for each in (whole, *failures)), (
+            name,
+            failures,
+        )
 
 
 if __name__ == "__main__":

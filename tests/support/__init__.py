@@ -16,6 +16,7 @@ from tools import cxx
 
 NATIVE = cxx.ROOT / "tests" / "native"
 FORCE_ATEN = os.environ.get("TORCH_DLPACK_EXT_FORCE_ATEN") == "1"
+STOCK_OWNER = "torch" if torch.__version__ >= "2.10" else None
 SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
 
 _CODES = {
@@ -63,14 +64,19 @@ def bytes_of(tensor):
     size = tensor.dtype.itemsize
     strides = [stride * size for stride in tensor.stride()]
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
-        tensor.untyped_storage(), tensor.storage_offset() * size, (*tensor.shape, size), (*strides, 1)
+        tensor.untyped_storage(),
+        tensor.storage_offset() * size,
+        (*tensor.shape, size),
+        (*strides, 1),
     )
     return bytes(raw.flatten().tolist())
 
 
 def capsule_of(foreign):
     """Without a destructor: only its consumer calls the deleter."""
-    new = c_api("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    new = c_api(
+        "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+    )
     return new(ctypes.addressof(foreign.managed), b"dltensor_versioned", None)
 
 
@@ -95,7 +101,9 @@ def run(*command, check=True, cwd="/", **changes):
     result = subprocess.run(
         list(map(str, command)), env=environment(**changes), cwd=cwd, capture_output=True, text=True
     )
-    assert not check or result.returncode == 0, f"{result.returncode}\n{result.stdout}\n{result.stderr}"
+    assert not check or result.returncode == 0, (
+        f"{result.returncode}\n{result.stdout}\n{result.stderr}"
+    )
     return result
 
 

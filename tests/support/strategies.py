@@ -28,7 +28,10 @@ def _one_view(draw, tensor):
             lambda: tensor.squeeze(axis),
         ]
     if size:
-        choices += [lambda: tensor.select(axis, size - 1), lambda: tensor.unfold(axis, min(2, size), step)]
+        choices += [
+            lambda: tensor.select(axis, size - 1),
+            lambda: tensor.unfold(axis, min(2, size), step),
+        ]
     if tensor.ndim > 1:
         choices.append(lambda: tensor.diagonal(step - 2))
     return draw(st.sampled_from(choices))()

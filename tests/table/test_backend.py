@@ -81,7 +81,10 @@ def test_foreign_device_memory(backend, shape):
     foreign = Foreign(shape, device=(backend.code, 1), byte_offset=8)
     tensor = backend.table.import_(foreign.managed).value
     assert (tensor.device, tensor.shape) == (torch.device(backend.name, 1), shape)
-    assert (tensor.data_ptr(), foreign.deleted) == (foreign.managed.tensor.start * (0 not in shape), 0)
+    assert (tensor.data_ptr(), foreign.deleted) == (
+        foreign.managed.tensor.start * (0 not in shape),
+        0,
+    )
     del tensor
     assert foreign.deleted == 1
 

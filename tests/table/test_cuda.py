@@ -93,7 +93,9 @@ def test_second_device(table):
 def test_pinned_memory(slot, table):
     assert slot(torch.ones(4).pin_memory()).value.device == (_raw.CPU, 0)
     host = _raw.ROCM_HOST if torch.version.hip else _raw.CUDA_HOST
-    assert table.import_(table.allocate(DLTensor.make((4,), device=(host, 0))).value).value.is_pinned()
+    assert table.import_(
+        table.allocate(DLTensor.make((4,), device=(host, 0))).value
+    ).value.is_pinned()
 
 
 @needs_nvidia

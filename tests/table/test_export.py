@@ -90,7 +90,9 @@ def test_dtypes(slot, dtype):
     assert (out.dtype, out.read()) == (DTYPES[dtype], bytes_of(tensor))
 
 
-@pytest.mark.parametrize("name", [f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 8)])
+@pytest.mark.parametrize(
+    "name", [f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 8)]
+)
 def test_sub_byte_integers_are_bytes_without_a_flag(table, name):
     if not hasattr(torch, name):
         pytest.skip(f"no torch.{name}")

@@ -52,8 +52,13 @@ def test_layout_flags_are_torchs_own(table, shape, strides):
     tensor = table.import_(Foreign(shape, strides).managed).value
     reference = torch.empty_strided(shape, strides)
     for layout in (torch.contiguous_format, torch.channels_last, torch.channels_last_3d):
-        assert tensor.is_contiguous(memory_format=layout) == reference.is_contiguous(memory_format=layout)
-    assert (tensor.numel(), tensor.clone().stride()) == (reference.numel(), reference.clone().stride())
+        assert tensor.is_contiguous(memory_format=layout) == reference.is_contiguous(
+            memory_format=layout
+        )
+    assert (tensor.numel(), tensor.clone().stride()) == (
+        reference.numel(),
+        reference.clone().stride(),
+    )
     assert tensor.untyped_storage().nbytes() == reference.untyped_storage().nbytes()
 
 

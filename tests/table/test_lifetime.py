@@ -98,7 +98,9 @@ def with_storage_object():
     return tensor
 
 
-@pytest.mark.parametrize("make", [grid, with_storage_object, loaded, lambda: grid().share_memory_()])
+@pytest.mark.parametrize(
+    "make", [grid, with_storage_object, loaded, lambda: grid().share_memory_()]
+)
 def test_deleter_does_not_wait_for_the_gil(table, make):
     tensor = make()
     managed = table.export(tensor).value

@@ -16,7 +16,9 @@ def test_results_equal_those_without_the_add_on(mode):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [sys.executable, *([*launcher, "--nproc-per-node=2"] if mode == "ddp" else [])]
     ours, stock = (
-        run(*command, SCRIPT, mode, multiply_add_path(), TORCH_DLPACK_EXT_DISABLE=off).stdout.split()
+        run(
+            *command, SCRIPT, mode, multiply_add_path(), TORCH_DLPACK_EXT_DISABLE=off
+        ).stdout.split()
         for off in "01"
     )
     assert (ours[0], stock[0]) == ("torch_dlpack_ext", "torch")

@@ -33,7 +33,10 @@ def _allocated(outcome: Outcome) -> bool:
     if outcome.code == 0 and outcome.value is None:
         problem = "the allocator returned 0 and no tensor", "write the result, or fail"
     elif calls != (0 if outcome.code == 0 else 1):
-        problem = f"it returned {outcome.code} after {calls} SetError calls", "call it once, on failure only"
+        problem = (
+            f"it returned {outcome.code} after {calls} SetError calls",
+            "call it once, on failure only",
+        )
     elif calls and not all(outcome.error[0]):
         problem = f"SetError got {outcome.error[0]}", "pass error_ctx, a kind and a message"
     else:
@@ -51,7 +54,11 @@ def _good(sample: object, shape: tuple[int, ...] | None) -> Problems:
     wanted = DLTensor.make(shape, device=_device_of(sample))
     first, second = table.allocate(wanted), table.allocate(wanted)
     if not (_allocated(first) and _allocated(second)):
-        yield HAZARD, f"a float32 prototype was refused: {first.error or second.error}", "allocate it"
+        yield (
+            HAZARD,
+            f"a float32 prototype was refused: {first.error or second.error}",
+            "allocate it",
+        )
         return
     got = first.value.tensor
     if flaw := malformation(got):
@@ -62,7 +69,11 @@ def _good(sample: object, shape: tuple[int, ...] | None) -> Problems:
         if got.start == second.value.tensor.start:
             yield WRONG_VALUE, "two live allocations share memory", "allocate anew at each call"
         elif got.strides != wanted.strides:
-            yield HAZARD, f"strides are {got.strides}", "allocate row-major memory, as kernels assume"
+            yield (
+                HAZARD,
+                f"strides are {got.strides}",
+                "allocate row-major memory, as kernels assume",
+            )
         elif got.device_type in HOST_TYPES:
             ctypes.memset(got.start, 0, len(got.read()))
     for outcome in (first, second):
@@ -91,9 +102,17 @@ def _stream(sample: object) -> Problems:
     # Consumers need not ask about the CPU, but some do.
     severity = HAZARD if device[0] == CPU else BREACH
     if not succeeded(outcome):
-        yield severity, f"no stream for {device} ({first_line(outcome.error)})", "give NULL for none"
+        yield (
+            severity,
+            f"no stream for {device} ({first_line(outcome.error)})",
+            "give NULL for none",
+        )
     elif outcome.value == -1:
-        yield severity, "the slot returned 0 and wrote nothing", "write NULL where there is no stream"
+        yield (
+            severity,
+            "the slot returned 0 and wrote nothing",
+            "write NULL where there is no stream",
+        )
     elif device[0] == CPU and outcome.value:
         yield HAZARD, "the CPU's stream is not NULL", "write NULL"
 

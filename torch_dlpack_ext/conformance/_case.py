@@ -27,7 +27,7 @@ class Case:
     arguments: tuple[Any, ...] = ()
 
 
-class StopCase(Exception):  # noqa: N818
+class StopCase(Exception):
     """Ends a case, with a last problem or, where another rule reports the cause, with none."""
 
 
@@ -35,7 +35,7 @@ def run(case: Case) -> list[Problem]:
     problems: list[Problem] = []
     try:
         for problem in case.function(*case.arguments):
-            problems.append(problem)  # noqa: PERF402
+            problems.append(problem)
     except StopCase as stop:
         problems += stop.args
     except Exception as error:
@@ -72,7 +72,11 @@ def first_line(error: BaseException) -> str:
 
 def wrong_error_type(error: BaseException) -> Problems:
     if not isinstance(error, BufferError):
-        yield HAZARD, f"refused with {first_line(error)}", "raise BufferError, which consumers expect"
+        yield (
+            HAZARD,
+            f"refused with {first_line(error)}",
+            "raise BufferError, which consumers expect",
+        )
 
 
 def malformation(tensor: DLTensor) -> str | None:

@@ -40,7 +40,11 @@ def _deleter_calls(foreign: Foreign) -> Problems:
     if foreign.managed.deleter and foreign.deleted == 0:
         gc.collect()
     if foreign.managed.deleter and foreign.deleted != 1:
-        yield BREACH, f"the deleter ran {foreign.deleted} times", "call it once, when the memory is free"
+        yield (
+            BREACH,
+            f"the deleter ran {foreign.deleted} times",
+            "call it once, when the memory is free",
+        )
 
 
 def _good(cls: type, changes: dict[str, Any]) -> Problems:
@@ -55,7 +59,11 @@ def _good(cls: type, changes: dict[str, Any]) -> Problems:
     early = foreign.deleted
     with exported(outcome.value) as again:
         tensor = again.tensor
-        if (tensor.shape, tensor.dtype, tensor.read()) != (source.shape, source.dtype, source.read()):
+        if (tensor.shape, tensor.dtype, tensor.read()) != (
+            source.shape,
+            source.dtype,
+            source.read(),
+        ):
             yield WRONG_VALUE, "the object has other values", "honour byte_offset and the strides"
         elif early and tensor.start == source.start:
             yield BREACH, "the deleter ran while the object uses the memory", "call it afterwards"

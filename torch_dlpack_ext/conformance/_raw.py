@@ -209,7 +209,9 @@ class Table(ctypes.Structure):
             errors.append(tuple(texts) if given == context else ("", "wrong error_ctx"))
 
         callback = _SetError(record) if set_error else None
-        code = _Allocator(self.allocate_slot)(addressof(prototype), addressof(out), context, callback)
+        code = _Allocator(self.allocate_slot)(
+            addressof(prototype), addressof(out), context, callback
+        )
         return Outcome(code, self._managed(code, out), errors)
 
     def stream(self, device_type: int, device_id: int = 0) -> Outcome:

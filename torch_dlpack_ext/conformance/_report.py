@@ -47,4 +47,6 @@ class Report:
         ordered = sorted(self.findings, key=lambda finding: _SEVERITIES.index(finding.severity))
         counts = ", ".join(f"{s}: {sum(f.severity == s for f in ordered)}" for s in _SEVERITIES)
         verdict = "PASSED" if self.passed else "FAILED"
-        return "\n".join([*map(str, ordered), f"{self.target} {verdict} ({self.cases} cases; {counts})"])
+        return "\n".join(
+            [*map(str, ordered), f"{self.target} {verdict} ({self.cases} cases; {counts})"]
+        )

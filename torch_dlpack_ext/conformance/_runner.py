@@ -80,7 +80,9 @@ class _Worker:
             raise _WorkerLostError(f"hung for {time_limit:g} s", hung=True) from None
         self._output.seek(0)
         said = self._output.read().decode(errors="replace")
-        clues = re.findall(r"(?:what\(\): +|Fatal Python error: |^\w+Error: )(.{1,120})", said, re.M)
+        clues = re.findall(
+            r"(?:what\(\): +|Fatal Python error: |^\w+Error: )(.{1,120})", said, re.M
+        )
         how = f"died: {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
         raise _WorkerLostError(f"{how} ({clues[-1]})" if clues else how, hung=False)
 
@@ -129,7 +131,9 @@ def check(
                     continue
                 ran += 1
                 try:
-                    findings += [Finding(s, rule, label, m, r) for s, m, r in worker.ask(index, time_limit)]
+                    findings += [
+                        Finding(s, rule, label, m, r) for s, m, r in worker.ask(index, time_limit)
+                    ]
                 except _WorkerLostError as lost:
                     crashes[rule] += _CRASHES_PER_RULE if lost.hung else 1
                     remedy = "check the input before using it, and return -1 with an error"

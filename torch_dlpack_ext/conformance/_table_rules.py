@@ -48,7 +48,11 @@ def _version(cls: type) -> Problems:
     elif versions != sorted(set(versions), reverse=True):
         yield BREACH, f"the chain's versions are {versions}", "link only older tables as prev_api"
     elif not any(major == 1 for major, _ in versions):
-        yield BREACH, f"no table has major version 1: {versions}", "offer one, as prev_api if need be"
+        yield (
+            BREACH,
+            f"no table has major version 1: {versions}",
+            "offer one, as prev_api if need be",
+        )
 
 
 def _slots(cls: type) -> Problems:

@@ -16,13 +16,13 @@ Maker = Callable[[Use], object]
 
 class _Wrapper(torch.Tensor):
     @classmethod
-    def __torch_dispatch__(cls, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *arguments: Any, **keywords: Any) -> Any:
         raise NotImplementedError
 
 
 def _shrunk(size: int) -> torch.Tensor:
     view = torch.ones(4, 6)[2]
-    view.untyped_storage().resize_(size)  # type: ignore[no-untyped-call]
+    view.untyped_storage().resize_(size)
     return view
 
 
@@ -55,7 +55,7 @@ _NO_MEMORY: dict[str, Maker] = {
 }
 _CHANGES: dict[str, Callable[[torch.Tensor], object]] = {
     "t_()": torch.Tensor.t_,
-    "set_()": lambda tensor: tensor.set_(torch.zeros(2, 3)),
+    "set_()": lambda tensor: tensor.set_(torch.zeros(2, 3).untyped_storage()),
     ".data = ..., as in module.half()": lambda tensor: setattr(tensor, "data", tensor.half()),
 }
 

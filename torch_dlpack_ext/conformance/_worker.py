@@ -37,13 +37,17 @@ def _use_torch_table() -> None:
 def _import_function(target: str) -> Callable[[], object]:
     module, colon, name = target.partition(":")
     if not (module and colon and name):
-        raise TargetError(f"{target!r} is not a target; give torch, torch-native or module:function")
+        raise TargetError(
+            f"{target!r} is not a target; give torch, torch-native or module:function"
+        )
     try:
         found: Any = importlib.import_module(module)
         for part in name.split("."):
             found = getattr(found, part)
     except Exception as error:
-        raise TargetError(f"cannot import {target}: {error!r}; check the name and sys.path") from None
+        raise TargetError(
+            f"cannot import {target}: {error!r}; check the name and sys.path"
+        ) from None
     if not callable(found):
         raise TargetError(f"{target} is not a function; name one that returns sample objects")
     return found  # type: ignore[no-any-return]

@@ -101,7 +101,8 @@ DLX_NOINLINE inline DLManagedTensorVersioned* Tensor::rewrap() {
   DLTensor described = view().raw();
   const bool needs_strides = described.strides == nullptr;
   Tensor owner(std::move(*this));
-  auto* block = detail::Block<Tensor>::create(std::move(owner), needs_strides ? static_cast<size_t>(described.ndim) : 0);
+  auto* block = detail::Block<Tensor>::create(
+      std::move(owner), needs_strides ? static_cast<size_t>(described.ndim) : 0);
   if (needs_strides) {
     detail::fill_row_major(described.shape, described.ndim, block->extents());
     described.strides = block->extents();

@@ -89,7 +89,8 @@ PyMethodDef dlpack_method() noexcept {
 template <class Producer>
 PyMethodDef dlpack_device_method() noexcept {
   const auto method = [](PyObject* self, PyObject* /*unused*/) {
-    return guard([&] { return detail::device_pair(Producer::export_tensor(self).view().device()); });
+    return guard(
+        [&] { return detail::device_pair(Producer::export_tensor(self).view().device()); });
   };
   return {"__dlpack_device__", method, METH_NOARGS, "The array's DLPack device type and id."};
 }

@@ -1,0 +1,61 @@
+# Every target sets up what it needs under .venv/, .envs/ and build/.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n2
+NATIVE_SOURCES = $(shell find benchmarks csrc examples tests -name build -prune -o \
+                   \( -name '*.cpp' -o -name '*.h' \) -print)
+FUZZ_RUNS ?= 10000000
+SOAK_SECONDS ?= 60
+
+export PATH := $(BIN):$(PATH)
+export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
+
+.PHONY: demo test matrix lint format bench fuzz soak sanitize wheel library
+
+demo: library
+	$(BIN)/python examples/tvm_ffi_kernel/demo.py
+
+test: library
+	$(PYTEST)
+	TORCH_DLPACK_EXT_FORCE_ATEN=1 $(PYTEST) -m "contract and not once"
+
+# TORCH="2.4 2.9" picks versions.
+matrix: .venv/ready
+	$(BIN)/python -m tools.matrix $(TORCH)
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/python -m tools.tidy
+
+format: .venv/ready
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+bench: library
+	$(BIN)/python -m benchmarks --chart docs/slots.svg
+
+fuzz: library
+	PYTHONPATH=. $(BIN)/python tests/stress/fuzz.py $(FUZZ_RUNS)
+
+soak: library
+	PYTHONPATH=.:tests $(BIN)/python tests/stress/soak.py $(SOAK_SECONDS)
+
+sanitize: .venv/ready
+	$(BIN)/python -m tools.sanitize
+
+# FOR=python1:python2 names the interpreters, each with its torch.
+wheel: .venv/ready
+	TORCH_DLPACK_EXT_BUILD_FOR="$(or $(FOR),$(BIN)/python)" $(BIN)/python -m build --wheel
+
+library: .venv/ready
+	@$(BIN)/python -m torch_dlpack_ext build > /dev/null
+
+.venv/ready: pyproject.toml $(wildcard requirements/*.txt)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements/dev.txt
+	TORCH_DLPACK_EXT_NO_BUILD=1 $(BIN)/python -m pip install --quiet --no-deps --editable .
+	touch $@

@@ -1,0 +1,178 @@
+"""The build at import: once for everyone, and harmless when it fails."""
+
+import concurrent.futures
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from support import STOCK_OWNER, environment, run
+from support.installation import REPORT, Installation
+from tools import cxx
+
+pytestmark = pytest.mark.once
+BUILDING = "torch_dlpack_ext: building the library for torch"
+# In a mount namespace of its own, with a small file system on the folder "$0".
+MOUNTED = 'mount -t tmpfs -o "$1" none "$0" && shift && exec "$@"'
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def assert_goes_on(report, *words):
+    assert (report["active"], report["owner"]) == (False, STOCK_OWNER)
+    (warning,) = report["warnings"]
+    for expected in (*words, "python -m torch_dlpack_ext build"):
+        assert expected in warning
+    assert words[0] in report["reason"]
+
+
+def log_of(installation):
+    (log,) = installation.cache.glob("torch*.log")
+    return log
+
+
+def mounted(folder, options):
+    folder.mkdir()
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", MOUNTED, folder, options]
+    if run("sh", "-c", '"$@" true', "-", *prefix, check=False).returncode != 0:
+        pytest.skip("this user cannot have a mount namespace")
+    return prefix
+
+
+def test_builds_once_after_the_hook_found_nothing(installation):
+    first, second = installation.report(), installation.report()
+    assert first["active"]
+    assert Path(first["library"]).parent == installation.cache
+    assert first["stderr"].startswith(BUILDING)
+    assert (first["stderr"].count("\n"), first["warnings"]) == (1, [])
+    assert (second["library"], second["stderr"]) == (first["library"], "")
+    assert installation.compilations == 1
+
+
+def test_eight_ranks_share_a_real_build_on_an_odd_path_without_ninja(tmp_path):
+    installation = Installation(tmp_path / "l'été à Zürich")
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    (tools / "ninja").write_text("#!/bin/sh\nexit 127\n")
+    (tools / "ninja").chmod(0o755)
+    (tmp_path / "rank.py").write_text("import torch_dlpack_ext as t\nassert t.status().active\n")
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=8", "--standalone"]
+    path = f"{tools}{os.pathsep}{os.environ['PATH']}"
+    launch += ["--local-addr=127.0.0.1", tmp_path / "rank.py"]
+    assert installation.python(*launch, CXX=None, PATH=path).stderr.count(BUILDING) == 1
+    assert sorted(path.suffix for path in installation.cache.iterdir()) == [".lock", ".log", ".so"]
+
+
+@pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["the importer", "its group"])
+def test_a_killed_build_blocks_nobody(installation, kill):
+    installation.hold.touch()
+    variables = environment(**installation.variables)
+    command = [sys.executable, "-c", REPORT]
+    with subprocess.Popen(command, env=variables, cwd="/", start_new_session=True) as victim:
+        wait_until(lambda: installation.compilations)
+        kill(victim.pid, signal.SIGKILL)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        survivor = pool.submit(installation.report)
+        wait_until(lambda: installation.compilations == 2)
+        installation.hold.unlink()
+    assert survivor.result()["active"]
+    assert "waiting" not in survivor.result()["stderr"]
+
+
+def test_two_hosts_without_locks_build_privately(installation):
+    no_locks = (
+        "import errno, fcntl\n"
+        "def refuse(*_): raise OSError(errno.ENOLCK, 'No locks available')\n"
+        "fcntl.lockf = refuse\n"
+    )
+    installation.hold.touch()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        hosts = [pool.submit(installation.report, no_locks) for _ in range(2)]
+        wait_until(lambda: installation.compilations == 2)
+        assert not list(installation.cache.glob("*.so"))
+        installation.hold.unlink()
+    assert all(host.result()["active"] for host in hosts)
+    assert not list(installation.cache.glob("build-*"))
+
+
+def test_a_truncated_library_is_reported_or_built_again(installation):
+    library = installation.fill_cache()
+    library.write_bytes(library.read_bytes()[:20000])
+    report = installation.report(TORCH_DLPACK_EXT_NO_BUILD=1)
+    assert_goes_on(report, "truncated or damaged", "NO_BUILD=1 forbids a build")
+    assert installation.compilations == 0
+    assert installation.report()["active"]
+
+
+def test_a_library_that_does_not_load_is_never_published(installation):
+    installation.use_compiler(library=cxx.ROOT / "LICENSE")
+    assert_goes_on(installation.report(), "does not work here", str(log_of(installation)))
+    assert not list(installation.cache.glob("*.so"))
+
+
+def test_no_compiler_and_no_repeat_until_asked(installation):
+    first = installation.report(CXX=None, PATH="/nonexistent")
+    assert_goes_on(first, "there is no C++ compiler", "g++", str(log_of(installation)))
+    again = installation.report()
+    assert (again["warnings"], again["stderr"]) == (first["warnings"], "")
+    assert installation.compilations == 0
+    built = installation.command("build", TORCH_DLPACK_EXT_NO_BUILD=1, check=True)
+    assert installation.report()["library"] == built.stdout.strip()
+
+
+def test_no_python_headers(installation):
+    hide = shlex.quote(f"-I{cxx.PYTHON_INCLUDE}")
+    installation.use_compiler(
+        f'for word; do shift; [ "$word" = {hide} ] || set -- "$@" "$word"; done; c++ -E "$@"'
+    )
+    report = installation.report()
+    assert_goes_on(report, "Python's headers are missing", "python3-dev", str(log_of(installation)))
+    assert "Python.h" in log_of(installation).read_text()
+
+
+def test_read_only_home(installation, tmp_path):
+    prefix = mounted(tmp_path / "home", "ro")
+    unset = {"TORCH_DLPACK_EXT_CACHE_DIR": None, "XDG_CACHE_HOME": None}
+    report = installation.report(prefix=prefix, HOME=tmp_path / "home", **unset)
+    assert_goes_on(report, "Read-only file system", "TORCH_DLPACK_EXT_CACHE_DIR")
+
+
+def test_missing_home(installation):
+    unknown_user = "import pwd\npwd.getpwuid = {}.__getitem__\n"
+    unset = dict.fromkeys(["TORCH_DLPACK_EXT_CACHE_DIR", "XDG_CACHE_HOME", "HOME"])
+    report = installation.report(unknown_user, **unset)
+    assert_goes_on(report, "no home folder", "TORCH_DLPACK_EXT_CACHE_DIR")
+
+
+@pytest.mark.parametrize("size", ["4k", "64k"])
+def test_full_disk(installation, size):
+    report = installation.report(prefix=mounted(installation.cache, f"size={size}"))
+    assert_goes_on(report, "the disk is full", str(installation.cache))
+
+
+def test_conversions_without_a_library_say_why(installation):
+    code = """if True:
+        import json, torch
+        from torch_dlpack_ext import from_dlpack, to_dlpack
+        for convert in (from_dlpack, to_dlpack):
+            try:
+                convert(torch.ones(1))
+            except RuntimeError as error:
+                print(json.dumps([str(error), error.__context__ is None]))
+    """
+    lines = installation.python("-c", code, TORCH_DLPACK_EXT_NO_BUILD=1).stdout.splitlines()
+    assert lines == [lines[0]] * 2
+    message, stands_alone = json.loads(lines[0])
+    assert "forbids a build. To fix it, run `python -m torch_dlpack_ext build`" in message
+    assert stands_alone

@@ -1,0 +1,86 @@
+"""Runs the tests on each torch minor, in an environment of its own under .envs/."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from .cxx import ROOT
+
+# The Python for each of conda-forge's CPU builds. 2.9 shares the usual Python of `make test`,
+# so that the wheel test can swap one torch for the other.
+CONDA_PYTHONS = {
+    "2.4": "3.10",
+    "2.5": "3.11",
+    "2.6": "3.12",
+    "2.7": "3.13",
+    "2.8": "3.12",
+    "2.9": "3.11",
+    "2.10": "3.14",
+    "2.12": "3.11",
+    "2.13": "3.11",
+    "2.14": "3.13",
+}
+MINORS = [f"2.{minor}" for minor in range(4, 17)]
+UV = [sys.executable, "-m", "uv"]
+
+
+def run(*command: object, **variables: str) -> None:
+    subprocess.run(list(map(str, command)), check=True, cwd=ROOT, env=os.environ | variables)
+
+
+def environment(minor: str, from_pypi: bool) -> Path:
+    """Its interpreter. PyPI's builds for Linux include CUDA, and take gigabytes each."""
+    from_pypi = from_pypi or minor not in CONDA_PYTHONS or not shutil.which("micromamba")
+    prefix = ROOT / ".envs" / (f"{minor}-pypi" if from_pypi else minor)
+    python, ready = prefix / "bin/python", prefix / "ready"
+    requirements = ROOT / "requirements/test.txt"
+    if ready.exists() and ready.read_bytes() == requirements.read_bytes():
+        return python
+    shutil.rmtree(prefix, ignore_errors=True)
+    install = [*UV, "pip", "install", "--quiet", "--python", python]
+    if from_pypi:
+        run(*UV, "venv", "--quiet", "--python", sys.executable, prefix)
+        run(*install, f"torch=={minor}.*", "numpy")
+    else:
+        packages = [f"pytorch={minor}.*=cpu*", f"python={CONDA_PYTHONS[minor]}", "numpy"]
+        run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages)
+    run(*install, "-r", requirements, "pip", "setuptools")
+    run(*install, "--no-deps", "--editable", ROOT, TORCH_DLPACK_EXT_NO_BUILD="1")
+    shutil.copy(requirements, ready)
+    return python
+
+
+def test(python: Path) -> None:
+    run(python, "-m", "torch_dlpack_ext", "build")
+    run(python, "-m", "pytest", "-q", "-n2", "-m", "not once")
+    run(python, "-m", "pytest", "-q", "-n2", "-m", "contract", TORCH_DLPACK_EXT_FORCE_ATEN="1")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tools.matrix", description=__doc__)
+    parser.add_argument("minors", nargs="*", default=MINORS, help="such as 2.9; default: all")
+    parser.add_argument("--pypi", action="store_true", help="even where conda-forge has a build")
+    parser.add_argument("--no-test", action="store_true", help="only print each interpreter")
+    arguments = parser.parse_args()
+    if arguments.no_test:
+        for minor in arguments.minors:
+            print(environment(minor, arguments.pypi))
+        return 0
+    results = []
+    for minor in arguments.minors:
+        start, verdict = time.monotonic(), "passed"
+        try:
+            test(environment(minor, arguments.pypi))
+        except subprocess.CalledProcessError as error:
+            verdict = f"FAILED: {error}"
+        results.append(f"torch {minor} after {time.monotonic() - start:.0f} s: {verdict}")
+    print("\n".join(results))
+    return any("FAILED" in line for line in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
