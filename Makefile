@@ -7,10 +7,12 @@ NATIVE_SOURCES = $(shell find benchmarks csrc examples tests -name build -prune 
 FUZZ_RUNS ?= 10000000
 SOAK_SECONDS ?= 60
 
+# The tests start hundreds of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
 
-.PHONY: demo test matrix lint format bench fuzz soak sanitize wheel library
+.PHONY: demo test matrix environments lint format bench fuzz soak sanitize wheel library
 
 demo: library
 	$(BIN)/python examples/tvm_ffi_kernel/demo.py
@@ -22,6 +24,9 @@ test: library
 # TORCH="2.4 2.9" picks versions.
 matrix: .venv/ready
 	$(BIN)/python -m tools.matrix $(TORCH)
+
+environments: .venv/ready
+	$(BIN)/python -m tools.matrix --no-test $(TORCH)
 
 lint: .venv/ready
 	$(BIN)/ruff check

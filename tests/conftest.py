@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch._dynamo  # takes a second, which each forked test with a mode would spend
 
 import torch_dlpack_ext
 from torch_dlpack_ext.conformance._raw import Table

@@ -4,6 +4,8 @@ import functools
 import hashlib
 import importlib.util
 import os
+import platform
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -67,6 +69,12 @@ def sanitizer_environment() -> dict[str, str]:
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
         "PYTHONMALLOC": "malloc",
     }
+
+
+def sanitized_command(program: Path) -> list[str]:
+    """Older sanitisers crash now and then under the address randomisation of recent kernels."""
+    prefix = ["setarch", platform.machine(), "-R"] if shutil.which("setarch") else []
+    return [*prefix, str(program)]
 
 
 @functools.cache

@@ -41,7 +41,7 @@ def environment(minor: str, from_pypi: bool) -> Path:
     if ready.exists() and ready.read_bytes() == requirements.read_bytes():
         return python
     shutil.rmtree(prefix, ignore_errors=True)
-    install = [*UV, "pip", "install", "--quiet", "--python", python]
+    install = [*UV, "pip", "install", "--quiet", "--compile-bytecode", "--python", python]
     if from_pypi:
         run(*UV, "venv", "--quiet", "--python", sys.executable, prefix)
         run(*install, f"torch=={minor}.*", "numpy")
@@ -56,19 +56,20 @@ def environment(minor: str, from_pypi: bool) -> Path:
 
 def test(python: Path) -> None:
     run(python, "-m", "torch_dlpack_ext", "build")
-    run(python, "-m", "pytest", "-q", "-n2", "-m", "not once")
-    run(python, "-m", "pytest", "-q", "-n2", "-m", "contract", TORCH_DLPACK_EXT_FORCE_ATEN="1")
+    pytest = [python, "-m", "pytest", "-q", "-n2", "-m"]
+    run(*pytest, "not once")
+    run(*pytest, "contract and not once", TORCH_DLPACK_EXT_FORCE_ATEN="1")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.matrix", description=__doc__)
     parser.add_argument("minors", nargs="*", default=MINORS, help="such as 2.9; default: all")
     parser.add_argument("--pypi", action="store_true", help="even where conda-forge has a build")
-    parser.add_argument("--no-test", action="store_true", help="only print each interpreter")
+    parser.add_argument("--no-test", action="store_true", help="only make the environments")
     arguments = parser.parse_args()
     if arguments.no_test:
         for minor in arguments.minors:
-            print(environment(minor, arguments.pypi))
+            environment(minor, arguments.pypi)
         return 0
     results = []
     for minor in arguments.minors:

@@ -17,8 +17,13 @@ def tidy(source: Path) -> int:
     flags += [f"-isystem{cxx.package_dir('nanobind') / 'include'}"]
     if "tvm_ffi" in str(source.relative_to(cxx.ROOT)):
         flags += [flag for flag in cxx.tvm_ffi_flags() if flag.startswith("-isystem")]
-    command = [str(Path(sys.executable).with_name("clang-tidy")), "--quiet", str(source), "--"]
-    result = subprocess.run([*command, *flags], capture_output=True, text=True)
+    # The path analysis takes most of the time, and is for what users run.
+    checks = "-clang-analyzer-*" if source.parent.name == "native" else ""
+    if source.name == "fuzz.cpp":  # libFuzzer's header comes with the compiler
+        resources = subprocess.check_output(["clang++", "-print-resource-dir"], text=True)
+        flags += [f"-idirafter{resources.strip()}/include"]
+    command = [str(Path(sys.executable).with_name("clang-tidy")), "--quiet", f"--checks={checks}"]
+    result = subprocess.run([*command, str(source), "--", *flags], capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout + result.stderr, flush=True)
     return result.returncode

@@ -81,6 +81,7 @@ DLX_NOINLINE void exchange_streams(const MethodCall& call) {
   const py::Ref stand_in = to_python(tensor_on(std::move(storage), empty, c10::kByte));
   std::vector<PyObject*> args = call.arguments();
   args[0] = stand_in.get();
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the state changes below
   const at::impl::PythonTorchFunctionTLS before = at::impl::PythonTorchFunctionTLS::get_state();
   // A mode has seen this call already, or was to skip it.
   at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED);

@@ -11,6 +11,7 @@
 
 #include "../torch/copy.h"
 #include "../torch/describe.h"
+#include "../torch/export.h"
 #include "../torch/import.h"
 #include "../torch/table.h"
 
@@ -66,16 +67,27 @@ DLX_NOINLINE ImportOptions read_options(PyObject* const* args, Py_ssize_t count,
   return options;
 }
 
+// The subclass's table describes the tensor. A hold of ours keeps the memory whatever happens to
+// the source, and leaves a copy-on-write tensor shared.
+DLX_NOINLINE dlx::Tensor fetch_overridden(PyObject* object, py::Table own) {
+  DLTensor unused;
+  Describer::describe(object, unused, Access::kRead);
+  dlx::Tensor theirs = own.export_no_sync(object);
+  const dlx::View view = theirs.view();
+  std::pair owners(std::move(theirs), export_tensor(object, Access::kRead));
+  return dlx::Builder(std::move(owners), view.rank()).like(view).flags(view.flags()).build();
+}
+
 // A torch tensor is on torch's current stream already, and gets our checks whichever table it has.
 dlx::Tensor fetch_torch(PyObject* object) {
   if (unwrap(object).requires_grad()) {
     refuse("the tensor requires grad, which DLPack cannot carry; pass detach()");
   }
-  dlx::Tensor checked = table().export_no_sync(object);
   const py::Table own = py::Table::of(object);
   const bool overridden =
       own.raw() != py::Table::of(reinterpret_cast<PyTypeObject*>(THPVariableClass)).raw();
-  return overridden && own.can_export() ? own.export_no_sync(object) : std::move(checked);
+  return overridden && own.can_export() ? fetch_overridden(object, own)
+                                        : table().export_no_sync(object);
 }
 
 bool is_reachable(DLDevice device) {

@@ -75,6 +75,7 @@ class Describer {
                             extents.size(),        impl.*Fields::kElements,
                             impl.*Fields::kOffset, Fields::is_row_major(impl)};
     const DTypes::Entry& dtype = DTypes::of(c10::typeMetaToScalarType(impl.dtype()));
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a tensor with storage has a device
     const c10::Device device = *(impl.*Fields::kDevice);
     void* data = first_element(geometry, dtype, base, storage_of(impl)->nbytes());
     set_layout(geometry, dtype, out);

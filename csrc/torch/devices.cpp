@@ -33,6 +33,7 @@ void Devices::initialize() {
   };
   gpu_type_ = built_with("hip") ? kDLROCM : kDLCUDA;
   has_gpu_support_ = built_with("hip") || built_with("cuda");
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): once, with the GIL
   const char* forced = std::getenv("TORCH_DLPACK_EXT_FORCE_ATEN");
   force_aten_ = forced != nullptr && std::string_view(forced) == "1";
 }

@@ -3,6 +3,8 @@
 
 #include <dlx/python/object.h>
 
+#include <utility>
+
 #include <dlx/error.h>
 
 namespace torch_dlpack_ext {
@@ -10,7 +12,7 @@ namespace torch_dlpack_ext {
 // A BufferError. The message gives the cause, the value at fault and the remedy, on one line.
 template <class... Parts>
 [[noreturn]] DLX_INLINE void refuse(Parts... parts) {
-  dlx::fail(dlx::ErrorKind::kBuffer, parts...);
+  dlx::fail(dlx::ErrorKind::kBuffer, std::move(parts)...);
 }
 
 // Inside a catch block: throws torch's exception again as one line of `kind`, or as kMemory if

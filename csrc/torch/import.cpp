@@ -135,6 +135,7 @@ dlx::python::Ref to_python(at::Tensor tensor) {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only a change of format can throw
 void adopt(PyObject* object, dlx::Tensor source) noexcept {
   c10::DataPtr& memory =
       storage_of(*unwrap(object).unsafeGetTensorImpl())->_mutable_data_ptr_no_checks();

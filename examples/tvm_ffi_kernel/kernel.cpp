@@ -30,4 +30,4 @@ ffi::Tensor multiply_add(ffi::TensorView a, ffi::TensorView b, ffi::TensorView c
 
 }  // namespace
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(multiply_add, multiply_add);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(multiply_add, multiply_add);  // NOLINT(*-unused-parameter)

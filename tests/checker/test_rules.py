@@ -3,7 +3,7 @@
 import pytest
 
 from support import faulty, needs_torch
-from torch_dlpack_ext.conformance import check
+from torch_dlpack_ext.conformance import Finding, Report, _case, _worker, check
 
 
 def test_our_table_passes_every_rule_and_each_has_a_fault():
@@ -22,11 +22,21 @@ def test_the_kits_example_passes():
     assert "the caller must free" in str(report)
 
 
+def check_here(target, rule):
+    """One rule, without the seconds that a worker takes to start."""
+    cases = [case for case in _worker._cases_of(target) if case.rule == rule]
+    findings = [Finding(s, rule, case.label, m, r) for case in cases for s, m, r in _case.run(case)]
+    return Report(target, len(cases), tuple(findings))
+
+
 @pytest.mark.once
 @pytest.mark.parametrize("fault", faulty.FAULTS)
 def test_a_fault_is_caught(fault):
     rule, severity = faulty.FAULTS[fault]
-    report = check(f"support.faulty:{fault}")
+    target = f"support.faulty:{fault}"
+    # Leaks are measured on the worker's own allocator settings.
+    needs_worker = severity == "crash" or rule.endswith(".leak")
+    report = check(target) if needs_worker else check_here(target, rule)
     caught = [f for f in report.findings if (f.rule, f.severity) == (rule, severity)]
     assert caught, str(report)
     if severity == "note":

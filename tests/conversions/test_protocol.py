@@ -88,7 +88,12 @@ def requests(draw):
 def test_dlpack_behaves_as_stock(view, dress, request):
     tensor, (arguments, options) = dress(view), request
     stock = observe(STOCK["__dlpack__"], tensor, *arguments, **options)
-    assert observe(torch.Tensor.__dlpack__, tensor, *arguments, **options) == stock
+    native = observe(torch.Tensor.__dlpack__, tensor, *arguments, **options)
+    if tensor.dtype is torch.bits8 and options.get("dl_device") in BAD_OPTIONS["dl_device"]:
+        # Two faults. We never let torch try to move a tensor that we refuse.
+        assert issubclass(native[0], Exception) and issubclass(stock[0], Exception)
+    else:
+        assert native == stock
 
 
 @SEEDED
@@ -191,8 +196,11 @@ def test_read_only_wrapper():
     assert open_capsule(capsule)[1] == READ_ONLY
     assert not np.from_dlpack(wrapped).flags.writeable
     with pytest.warns(UserWarning, match="read-only"):
-        assert torch_dlpack_ext.from_dlpack(wrapped).tolist() == [0, 1, 2]
+        imported = torch_dlpack_ext.from_dlpack(wrapped)
     assert torch._C._is_cow_tensor(clone)
+    del capsule
+    clone.add_(1)
+    assert imported.tolist() == [0, 1, 2]
 
 
 @pytest.mark.filterwarnings("ignore")

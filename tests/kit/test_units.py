@@ -1,8 +1,5 @@
 """Builds and runs the kit's C++ tests under the sanitisers."""
 
-import platform
-import shutil
-
 import pytest
 
 from support import NATIVE, run, run_python
@@ -14,9 +11,7 @@ MEMORY = [*STRICT, "-fsanitize=address,undefined"]
 
 
 def run_sanitized(program):
-    # Older sanitisers crash now and then under the address randomisation of recent kernels.
-    prefix = ["setarch", platform.machine(), "-R"] if shutil.which("setarch") else []
-    return run(*prefix, program, LD_PRELOAD=None, ASAN_OPTIONS=None)
+    return run(*cxx.sanitized_command(program), LD_PRELOAD=None, ASAN_OPTIONS=None)
 
 
 def test_core():

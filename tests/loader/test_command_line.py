@@ -8,6 +8,7 @@ import torch
 from support import STOCK_OWNER
 
 
+@pytest.mark.once
 def test_status_when_ours_is_active(installation):
     library = installation.fill_cache()
     result = installation.command("status", "--json")

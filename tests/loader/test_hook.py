@@ -5,6 +5,7 @@ import pytest
 from support import needs_torch, run_python
 
 pytestmark = needs_torch("2.5")
+FAULTS = ("empty", "truncated", "unreadable sources")
 
 # Runs the hook as torch would, and prints what it did that it must not.
 WATCHED = """
@@ -28,7 +29,9 @@ print(deeds, hasattr(torch.Tensor, "__c_dlpack_exchange_api__"))
 """
 
 
-@pytest.mark.parametrize("cache", ["ready", "empty", "truncated", "unreadable sources"])
+@pytest.mark.parametrize(
+    "cache", ["ready", *(pytest.param(fault, marks=pytest.mark.once) for fault in FAULTS)]
+)
 def test_hook_only_attaches_what_is_ready(installation, cache):
     if cache != "empty":
         library = installation.fill_cache()
@@ -56,6 +59,7 @@ def test_every_import_order(imports):
     assert result.stderr == ""
 
 
+@pytest.mark.once
 def test_protocol_variable_works_through_the_hook():
     code = "import torch; print(type(vars(torch.Tensor)['__dlpack__']).__name__ != 'function')"
     assert run_python(code, TORCH_DLPACK_EXT_PROTOCOL=1).stdout == "True\n"

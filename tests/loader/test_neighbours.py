@@ -57,6 +57,10 @@ def test_the_add_on_before_or_after_us():
 
 
 @pytest.mark.skipif(torch.__version__ >= "2.10", reason="the add-on leaves torch's own table")
+@pytest.mark.skipif(
+    torch.__version__ < "2.7" and torch.compiled_with_cxx11_abi(),
+    reason="the add-on's libraries for these versions have the old C++ ABI",
+)
 def test_the_add_on_keeps_its_table_where_it_came_first():
     code = """
         import torch_c_dlpack_ext, torch_dlpack_ext, torch, tvm_ffi

@@ -29,6 +29,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_data_loader(method, tmp_path):
     (tmp_path / "load.py").write_text(LOADING)

@@ -275,7 +275,7 @@ void a_take_of_device_data_exchanges_streams() {
 // Throws something that is not the kit's from every function.
 struct Throwing : py::ProducerBase {
   static dlx::Tensor export_tensor(PyObject* /*object*/) { throw std::logic_error("export"); }
-  static void borrow(PyObject* /*object*/, DLTensor& /*out*/) { throw 7; }
+  static void borrow(PyObject* /*object*/, DLTensor& /*out*/) { throw 7; }  // NOLINT(*-baseclass)
   static py::Ref wrap(const dlx::View& /*view*/) { throw std::bad_alloc(); }
   static void adopt(PyObject* /*object*/, dlx::Tensor /*tensor*/) noexcept {}
   static dlx::Tensor allocate(const DLTensor& /*prototype*/) { throw std::logic_error("full"); }

@@ -51,7 +51,10 @@ int call(const DLPackExchangeAPI& table, char kind, void* argument, long& errors
                                                           &managed, &errors, count)
                          : table.managed_tensor_from_py_object_no_sync(argument, &managed);
   if (code != 0) return code;
-  if (kind == 'r' && (code = import_and_drop(table, managed)) == 0) return 0;
+  if (kind == 'r') {
+    code = import_and_drop(table, managed);
+    if (code == 0) return 0;
+  }
   managed->deleter(managed);
   return code;
 }

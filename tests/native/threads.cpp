@@ -23,6 +23,19 @@ void release(Managed* managed) {
 // Every soak tensor holds ones.
 bool holds_one(const DLTensor& tensor) { return *static_cast<const float*>(tensor.data) == 1; }
 
+// Up to Python 3.11, a child hangs inside os.fork() if a thread was making or dropping its Python
+// state just then. There, each thread keeps one state for its life.
+struct LastingThreadState {
+#if PY_VERSION_HEX < 0x030C0000
+  ~LastingThreadState() {
+    PyEval_RestoreThread(saved);
+    PyGILState_Release(state);
+  }
+  PyGILState_STATE state = PyGILState_Ensure();
+  PyThreadState* saved = PyEval_SaveThread();
+#endif
+};
+
 struct Soak {
   const DLPackExchangeAPI& table;
   PyObject* tensors;
@@ -56,6 +69,7 @@ struct Soak {
   }
 
   void work(unsigned seed, std::chrono::steady_clock::time_point end) {
+    [[maybe_unused]] const LastingThreadState python;
     std::minstd_rand random(seed);
     const auto mailbox = [&]() -> auto& { return mailboxes[random() % mailboxes.size()]; };
     while (!failed && std::chrono::steady_clock::now() < end) {

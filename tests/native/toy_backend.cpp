@@ -37,7 +37,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     return c10::Stream(c10::Stream::UNSAFE, stream.device(), before);
   }
   // An override on the versions that have it. A negative id is a stream without a handle.
-  virtual void* getStreamNativeHandle(c10::Stream stream) const {  // NOLINT(modernize-use-override)
+  virtual void* getStreamNativeHandle(c10::Stream stream) const {  // NOLINT(*-override)
     TORCH_CHECK(stream.id() >= 0, "no handle");
     return reinterpret_cast<void*>(handle_of(stream.id()));
   }

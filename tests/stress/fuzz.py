@@ -27,6 +27,9 @@ with tempfile.TemporaryDirectory() as corpus:
         "-seed=1",
         "-max_len=256",
         "-verbosity=0",
+        "-print_funcs=0",
         "-print_final_stats=1",
     ]
-    sys.exit(subprocess.call([fuzzer, *options, corpus], cwd=cxx.ROOT / "build"))
+    sys.exit(
+        subprocess.call([*cxx.sanitized_command(fuzzer), *options, corpus], cwd=cxx.ROOT / "build")
+    )

@@ -5,8 +5,7 @@ Usage: soak.py SECONDS. Fails on a wrong value, a stuck child or, from 20 s on, 
 
 import concurrent.futures
 import ctypes
-import os
-import signal
+import multiprocessing
 import sys
 import time
 import warnings
@@ -24,13 +23,17 @@ def fresh_tensors():
     return [torch.ones(2, 3), torch.ones((1,) * 12), torch.from_numpy(torch.ones(4).numpy())]
 
 
+def convert():
+    results = [torch_dlpack_ext.from_dlpack(tensor) for tensor in fresh_tensors() * 100]
+    assert all(result.min() == 1 for result in results)
+
+
 def fork_and_convert():
-    child = os.fork()
-    if child == 0:
-        signal.alarm(30)
-        results = [torch_dlpack_ext.from_dlpack(tensor) for tensor in fresh_tensors() * 100]
-        os._exit(0 if all(result.min() == 1 for result in results) else 1)
-    assert os.waitpid(child, 0)[1] == 0, "the forked child failed"
+    child = multiprocessing.get_context("fork").Process(target=convert)
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0, "the forked child failed or hung"
 
 
 def main(seconds):

@@ -45,6 +45,9 @@ def attempts():
         "allocate": (b"a", ctypes.addressof(prototype), None),
     }
 
+    if FORCE_ATEN:  # ATen's fromDLPack allocates inside a noexcept function
+        del cases["import"], cases["deep import"]
+
     def repeat(kind, argument, source, fail_at):
         out, unfreed, before = (ctypes.c_long * 4)(), 0, source.deleted if source else 0
         for _ in range(REPEATS):
@@ -67,32 +70,21 @@ def attempts():
 
 
 def test_counts_and_failures():
-    shim = cxx.shared(NATIVE / "malloc_shim.cpp")
-    results = json.loads(
-        run(sys.executable, __file__, LD_PRELOAD=shim, PYTHONMALLOC="malloc").stdout
-    )
+    preloaded = {"LD_PRELOAD": cxx.shared(NATIVE / "malloc_shim.cpp"), "PYTHONMALLOC": "malloc"}
+    results = json.loads(run(sys.executable, __file__, **preloaded).stdout)
     counts = {name: runs[0]["count"] for name, runs in results.items()}
     if not FORCE_ATEN:
-        assert [counts[n] for n in ("borrow", "export", "foreign export", "deep export")] == [
-            0,
-            0,
-            0,
-            1,
-        ]
-    assert counts["import"] >= 3
+        assert counts["borrow"] == counts["export"] == counts["foreign export"] == 0
+        assert counts["deep export"] == 1
+        assert counts["import"] >= 3
     for name, (whole, *failures) in results.items():
-        assert (whole["code"], whole["error"], whole["deleted"] in (None, REPEATS)) == (
-            0,
-            0,
-            True,
-        ), name
+        assert (whole["code"], whole["error"]) == (0, 0), name
+        assert whole["deleted"] in (None, REPEATS), name
         for failed in failures:
             assert (failed["code"], failed["error"], failed["deleted"] or 0) == (-1, 1, 0), name
         # Caches fill once; a leak or a double free would show in every repeat.
-        assert all(abs(each["unfreed"]) < REPEATS / 2 for each in (whole, *failures)), (
-            name,
-            failures,
-        )
+        for each in (whole, *failures):
+            assert abs(each["unfreed"]) < REPEATS / 2, (name, failures)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ void append(std::string& text, const Part& part) {
 // Throws an Error whose message joins strings and integers.
 // By value, so that a hot caller need not keep its variables in memory.
 template <class... Parts>
-[[noreturn]] DLX_COLD void fail(ErrorKind kind, Parts... parts) {
+[[noreturn]] DLX_COLD void fail(ErrorKind kind, Parts... parts) {  // NOLINT(*-value-param)
   std::string message;
   (detail::append(message, parts), ...);
   throw Error(kind, message);

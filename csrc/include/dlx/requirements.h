@@ -15,6 +15,14 @@ DLX_BEGIN_NAMESPACE
 
 // Each setter returns a stricter copy, so a chain can be a constant.
 class Requirements {
+  // First, because clang evaluates only what it has seen defined.
+  template <class Field>
+  constexpr Requirements with(Field Requirements::* field, Field value) const {
+    Requirements stricter = *this;
+    stricter.*field = value;
+    return stricter;
+  }
+
  public:
   template <class T>
   [[nodiscard]] constexpr Requirements dtype() const {
@@ -72,13 +80,6 @@ class Requirements {
 
  private:
   static constexpr int32_t kAny = -1;
-
-  template <class Field>
-  constexpr Requirements with(Field Requirements::* field, Field value) const {
-    Requirements stricter = *this;
-    stricter.*field = value;
-    return stricter;
-  }
 
   constexpr bool accepts(DLDevice device) const noexcept {
     if (device_.device_type == DLDeviceType{}) return true;

@@ -31,7 +31,7 @@ class GilRelease {
   GilRelease(const GilRelease&) = delete;
   GilRelease& operator=(const GilRelease&) = delete;
   // Python ends a daemon thread here at shutdown, by unwinding.
-  ~GilRelease() noexcept(false) { PyEval_RestoreThread(state_); }
+  ~GilRelease() noexcept(false) { PyEval_RestoreThread(state_); }  // NOLINT(*-allow-exceptions)
 
  private:
   PyThreadState* state_;
