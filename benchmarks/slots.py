@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -96,8 +97,6 @@ def tvm_ffi_call(device: str) -> Row:
 
 
 def run(device: str) -> dict[str, list[Row]]:
-    from concurrent.futures import ThreadPoolExecutor
-
     ours, peer = addresses()
     ones = functools.partial(torch.ones, device=device)
     plain = ones(2, 3, 4)
@@ -130,10 +129,17 @@ def run(device: str) -> dict[str, list[Row]]:
         for case, tensor in alike.items()
         for slot in ("borrow", "export")
     ]
+    deep, deeper = ones((1,) * 80), ones((1,) * 800)
+    # Linear growth gives a tenth, within the same noise.
+    ranks = [
+        compare(name, loop(slot, ours, deeper, 2000), loop(slot, ours, deep, 2000), 0.09)
+        for slot, name in SLOTS.items()
+    ]
     return {
         f"{HEADLINE} float32, against {PEER}": headline,
         f"Other tensors, against {PEER}": cases,
         f"Against our own time for a {HEADLINE} Tensor": level,
+        "Rank 800, against our own time for rank 80": ranks,
     }
 
 

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 
 #include "../abi.h"
@@ -134,12 +135,16 @@ inline Ref negotiate(PyObject* object, PyObject* stream, const Wishes& wishes) {
 }
 
 inline Tensor request(PyObject* object, const Stream& stream, const Wishes& wishes = {}) {
+  // The device only chooses the stream, and NumPy takes none.
+  if (std::strcmp(Py_TYPE(object)->tp_name, "numpy.ndarray") == 0) {
+    return from_capsule(negotiate(object, nullptr, wishes).get());
+  }
   const DLDevice device = wishes.device ? *wishes.device : ask_device(object);
   const Ref number = stream_argument(stream, device);
   try {
     return from_capsule(negotiate(object, number.get(), wishes).get());
   } catch (const PythonError& error) {
-    // NumPy can hold managed memory, but takes no stream.
+    // A subclass of NumPy's array can hold managed memory, but takes no stream either.
     const bool no_streams = error.matches(PyExc_RuntimeError) || error.matches(PyExc_ValueError);
     if (device.device_type != kDLCUDAManaged || !no_streams) throw;
   }
