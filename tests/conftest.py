@@ -1,3 +1,8 @@
+import os
+
+# The usual is_available(), which tvm-ffi calls on import, makes CUDA unusable after a fork.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
 import pytest
 import torch
 import torch._dynamo  # takes a second, which each forked test with a mode would spend

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include <dlx/python/arguments.h>
 #include <dlx/python/consumer.h>
@@ -67,12 +68,27 @@ DLX_NOINLINE ImportOptions read_options(PyObject* const* args, Py_ssize_t count,
   return options;
 }
 
-// The subclass's table describes the tensor. A hold of ours keeps the memory whatever happens to
-// the source, and leaves a copy-on-write tensor shared.
+// For a subclass with a table of its own, or with none. Its table or its __dlpack__ describes the
+// tensor. A hold of ours keeps the memory whatever happens to the source, and leaves a
+// copy-on-write tensor shared.
 DLX_NOINLINE dlx::Tensor fetch_overridden(PyObject* object, py::Table own) {
+  const auto method_of = [](void* type) {
+    return py::checked(PyObject_GetAttrString(static_cast<PyObject*>(type), "__dlpack__"));
+  };
+  const py::Stream stream = py::Stream::current(table());
+  if (!own.can_export()) {
+    if (method_of(Py_TYPE(object)).get() == method_of(THPVariableClass).get()) {
+      return table().export_no_sync(object);
+    }
+    // A wrapper has no memory for us to check or hold.
+    if (unwrap(object).unsafeGetTensorImpl()->is_python_dispatch()) {
+      return py::detail::request(object, stream);
+    }
+  }
   DLTensor unused;
   Describer::describe(object, unused, Access::kRead);
-  dlx::Tensor theirs = own.export_no_sync(object);
+  dlx::Tensor theirs =
+      own.can_export() ? own.export_no_sync(object) : py::detail::request(object, stream);
   const dlx::View view = theirs.view();
   std::pair owners(std::move(theirs), export_tensor(object, Access::kRead));
   return dlx::Builder(std::move(owners), view.rank()).like(view).flags(view.flags()).build();
@@ -84,10 +100,8 @@ dlx::Tensor fetch_torch(PyObject* object) {
     refuse("the tensor requires grad, which DLPack cannot carry; pass detach()");
   }
   const py::Table own = py::Table::of(object);
-  const bool overridden =
-      own.raw() != py::Table::of(reinterpret_cast<PyTypeObject*>(THPVariableClass)).raw();
-  return overridden && own.can_export() ? fetch_overridden(object, own)
-                                        : table().export_no_sync(object);
+  const py::Table common = py::Table::of(reinterpret_cast<PyTypeObject*>(THPVariableClass));
+  return own.raw() == common.raw() ? table().export_no_sync(object) : fetch_overridden(object, own);
 }
 
 bool is_reachable(DLDevice device) {
@@ -98,8 +112,8 @@ bool is_reachable(DLDevice device) {
 
 // We copy where we can. The producer must where torch lacks its device, or where it refuses to
 // show its memory.
-DLX_NOINLINE dlx::Tensor fetch_allowing_copy(PyObject* object, const ImportOptions& options,
-                                             const py::Stream& stream) {
+dlx::Tensor fetch_allowing_copy(PyObject* object, const ImportOptions& options,
+                                const py::Stream& stream) {
   py::detail::Wishes copy{true, std::nullopt};
   if (options.device) copy.device = Devices::to_dlpack(*options.device);
   if (copy.device && py::detail::has_protocol(object) &&
@@ -116,9 +130,7 @@ DLX_NOINLINE dlx::Tensor fetch_allowing_copy(PyObject* object, const ImportOptio
 dlx::Tensor fetch(PyObject* object, const ImportOptions& options) {
   if (is_tensor(object)) return fetch_torch(object);
   const py::Stream stream = py::Stream::current(table());
-  if (options.copy.value_or(options.device.has_value())) {
-    return fetch_allowing_copy(object, options, stream);
-  }
+  if (options.copy != false) return fetch_allowing_copy(object, options, stream);
   return py::detail::acquire(object, py::Table::of(object), stream, false, {options.copy, {}});
 }
 
@@ -131,18 +143,36 @@ DLX_COLD void warn_read_only_once() {
   if (PyErr_WarnEx(PyExc_UserWarning, message, 1) != 0) throw py::PythonError();
 }
 
-DLX_NOINLINE py::Ref import_copy(const dlx::ValidView& view, const ImportOptions& options) {
+// An axis whose negative stride is ever taken, or -1.
+int32_t find_backward_axis(const dlx::ValidView& view) {
+  for (int32_t axis = 0; view.footprint().elements != 0 && axis < view.rank(); ++axis) {
+    if (view.size(axis) > 1 && view.stride(axis) < 0) return axis;
+  }
+  return -1;
+}
+
+// For a view without a backward axis, such as a flipped batch of one.
+DLX_NOINLINE at::Tensor alias_forwards(const dlx::ValidView& view) {
+  std::vector<int64_t> strides(view.strides().begin(), view.strides().end());
+  for (int64_t& stride : strides) stride = stride < 0 ? 1 : stride;
+  DLTensor forwards = view.raw();
+  forwards.strides = strides.data();
+  return alias(dlx::ValidView(forwards, view.flags()));
+}
+
+DLX_NOINLINE py::Ref import_copy(PyObject* object, const dlx::ValidView& view,
+                                 const ImportOptions& options) {
   const c10::Device origin = Devices::to_torch(view.device());
   const c10::Device target = options.device.value_or(origin);
   if (options.copy == false) {
     if (target == origin) {
-      refuse("the stride on axis ", find_reversed_axis(view.raw()),
+      refuse("the stride on axis ", find_backward_axis(view),
              " is negative, which needs a copy in torch; pass copy=None or copy=True");
     }
     refuse("moving from ", origin.str(), " to ", target.str(),
            " needs a copy; pass copy=None or copy=True");
   }
-  py::Ref result = to_python(copy_tensor(view, target));
+  py::Ref result = to_python(copy_tensor(view, target, is_tensor(object)));
   options.requirements.check(table().borrow_no_sync(result.get()));
   return result;
 }
@@ -150,16 +180,18 @@ DLX_NOINLINE py::Ref import_copy(const dlx::ValidView& view, const ImportOptions
 py::Ref import_object(PyObject* object, const ImportOptions& options) {
   dlx::Tensor source = fetch(object, options);
   const dlx::ValidView view = source.valid_view();
-  if (DLX_UNLIKELY(options.copy == true || find_reversed_axis(view.raw()) >= 0 ||
+  const bool has_negative_stride = find_reversed_axis(view.raw()) >= 0;
+  if (DLX_UNLIKELY(options.copy == true || (has_negative_stride && find_backward_axis(view) >= 0) ||
                    (options.device && *options.device != Devices::to_torch(view.device())))) {
-    return import_copy(view, options);
+    return import_copy(object, view, options);
   }
   if (options.copy == false && (view.flags() & dlx::kCopied) != 0 &&
       !PyCapsule_CheckExact(object)) {
     refuse(Py_TYPE(object)->tp_name, " can only export a copy; pass copy=None or copy=True");
   }
   options.requirements.check(view);
-  py::Ref result = to_python(alias(view));
+  py::Ref result =
+      to_python(DLX_UNLIKELY(has_negative_stride) ? alias_forwards(view) : alias(view));
   if (DLX_UNLIKELY(view.is_read_only())) warn_read_only_once();
   adopt(result.get(), std::move(source));
   return result;

@@ -53,7 +53,7 @@ at::Tensor alias_as_words(const dlx::ValidView& source, c10::DimVector& reversed
 
 }  // namespace
 
-at::Tensor copy_tensor(const dlx::ValidView& source, c10::Device target) {
+at::Tensor copy_tensor(const dlx::ValidView& source, c10::Device target, bool source_is_tensor) {
   const c10::ScalarType dtype = DTypes::to_torch(source.dtype(), source.flags());
   DLTensor layout = source.raw();
   layout.strides = nullptr;
@@ -73,7 +73,7 @@ at::Tensor copy_tensor(const dlx::ValidView& source, c10::Device target) {
                       /*copy=*/reversed.empty(), c10::MemoryFormat::Contiguous)
                   .contiguous();
       // A foreign producer may reuse its memory at once, on a stream that does not wait for ours.
-      if (origin.is_cuda() && find_own(source.raw()) == nullptr) {
+      if (origin.is_cuda() && !source_is_tensor) {
         c10::impl::getDeviceGuardImpl(origin.type())->getStream(origin).synchronize();
       }
     }

@@ -7,8 +7,9 @@
 
 namespace torch_dlpack_ext {
 
-// A contiguous copy on `target`; strides may be negative. The source may be freed on return.
+// A contiguous copy on `target`; strides may be negative. The source may be freed on return:
+// this waits for the GPU, unless it is a torch tensor, whose copy is as safe as its clone().
 // Needs the GIL, and releases it while it copies.
-at::Tensor copy_tensor(const dlx::ValidView& source, c10::Device target);
+at::Tensor copy_tensor(const dlx::ValidView& source, c10::Device target, bool source_is_tensor);
 
 }  // namespace torch_dlpack_ext

@@ -37,7 +37,13 @@ at::Tensor restore(const dlx::ValidView& view, const StorageHold& hold, c10::Sca
   // Only a new storage can keep the source, and with it the memory's real owner, alive.
   if (!storage || hold.holds_source()) return {};
   if (view.footprint().elements == 0) {
-    return storage->nbytes() == 0 ? tensor_on(storage, view.raw(), dtype) : at::Tensor();
+    if (storage->nbytes() == 0) return tensor_on(storage, view.raw(), dtype);
+    if (!storage->resizable()) return {};
+    // NULL data does not tell where the view began, and resize_() must not reach other elements.
+    auto empty = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), 0,
+                                                       c10::DataPtr(nullptr, storage->device()),
+                                                       storage->allocator(), /*resizable=*/true);
+    return tensor_on(std::move(empty), view.raw(), dtype);
   }
   const uint64_t start = reinterpret_cast<uintptr_t>(view.raw().data) + view.raw().byte_offset -
                          reinterpret_cast<uintptr_t>(storage->data());

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import DTYPES, bytes_of, capsule_of, kit_example, same_storage
-from support.special import CONTEXTS, conjugated, negated, shrunk
+from support.special import CONTEXTS, Wrapper, conjugated, negated, shrunk
 from support.strategies import SEEDED
 from torch_dlpack_ext import from_dlpack, to_dlpack
 from torch_dlpack_ext.conformance._raw import COPIED, CUDA, READ_ONLY, Foreign
@@ -85,7 +85,8 @@ def test_any_strides_and_alignment_give_the_same_values(data, dtype, copy):
     tensor = from_dlpack(capsule_of(foreign), copy=copy)
     assert (tensor.dtype, list(tensor.shape)) == (dtype, shape)
     assert bytes_of(tensor) == foreign.managed.tensor.read()
-    assert foreign.deleted == bool(copy or min(strides, default=0) < 0)
+    backwards = any(size > 1 and stride < 0 for size, stride in zip(shape, strides, strict=True))
+    assert foreign.deleted == bool(copy or (backwards and 0 not in shape))
     del tensor
     assert foreign.deleted == 1
 
@@ -98,6 +99,33 @@ def test_a_reversed_view():
     with pytest.raises(BufferError, match="axis 1 is negative"):
         from_dlpack(array, copy=False)
     assert sys.getrefcount(array) == references
+
+
+def test_a_negative_stride_that_is_never_taken_needs_no_copy():
+    foreign = Foreign((1, 3), (-3, 1))
+    tensor = from_dlpack(capsule_of(foreign), copy=False, require_contiguous=True)
+    assert (tensor.data_ptr(), tensor.is_contiguous()) == (foreign.managed.tensor.data, True)
+    assert from_dlpack(np.ones((0, 3))[:, ::-1], copy=False).shape == (0, 3)
+
+
+def test_a_subclass_without_a_table_is_asked_and_still_checked():
+    class Plain(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+    class Own(Plain):
+        def __dlpack__(self, **_):
+            return to_dlpack(torch.full((2,), 7))
+
+    class OwnWrapper(Own, Wrapper):
+        def __dlpack_device__(self):
+            return 1, 0
+
+    assert from_dlpack(torch.zeros(2).as_subclass(Plain)).tolist() == [0, 0]
+    assert from_dlpack(torch.zeros(2).as_subclass(Own)).tolist() == [7, 7]
+    assert from_dlpack(torch.Tensor._make_wrapper_subclass(OwnWrapper, (2,))).tolist() == [7, 7]
+    for cls in (Plain, Own):
+        with pytest.raises(BufferError, match="resolve_neg"):
+            from_dlpack(negated().as_subclass(cls))
 
 
 @pytest.mark.parametrize("context", CONTEXTS)
@@ -150,7 +178,8 @@ def test_a_producer_that_can_only_copy():
             raise BufferError("needs a copy")
         return np.arange(3).__dlpack__()
 
-    assert from_dlpack(Producer(export), copy=True).tolist() == [0, 1, 2]
+    for copy in (None, True):
+        assert from_dlpack(Producer(export), copy=copy).tolist() == [0, 1, 2]
     producer = Producer(export)
     with pytest.raises(BufferError, match="needs a copy"):
         from_dlpack(producer, copy=False)

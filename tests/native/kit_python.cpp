@@ -1,9 +1,11 @@
 // Unit tests of the kit's Python half, against a stub producer. Importing the module runs them.
 #include <dlx/python.h>
 
+#include <cstdlib>
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "check.h"
@@ -272,6 +274,20 @@ void a_take_of_device_data_exchanges_streams() {
   CHECK(stub->deleted == stub->exports + 2);
 }
 
+void a_take_keeps_the_tables_export() {
+  move_to_gpu();
+  stub->legacy.dl_tensor.device = kGpu;
+  const py::Ref legacy = with_table("Legacy");
+  CHECK(py::take(legacy.get()).format() == dlx::Format::kVersioned);
+  stub->legacy.dl_tensor.byte_offset += 4;  // as if the protocol had made a copy
+  CHECK(py::take(legacy.get()).format() == dlx::Format::kLegacy);
+  eval("class Strict(Protocol):\n def __dlpack__(self, **_): raise BufferError", Py_file_input);
+  const py::Ref strict = with_table("Strict");
+  CHECK(py::take(strict.get(), {}, py::Stream::native(&stream_object)));
+  CHECK_RAISES("BufferError", py::take(strict.get()));
+  CHECK(stub->deleted == stub->exports + 2);
+}
+
 // Throws something that is not the kit's from every function.
 struct Throwing : py::ProducerBase {
   static dlx::Tensor export_tensor(PyObject* /*object*/) { throw std::logic_error("export"); }
@@ -294,6 +310,32 @@ void a_published_table_lets_no_exception_out() {
   void* out = nullptr;
   CHECK(table.raw()->managed_tensor_to_py_object_no_sync(&stub->versioned, &out) == -1);
   CHECK(py::PythonError().matches(PyExc_MemoryError) && stub->deleted == 0);
+}
+
+// Raises in Python from the two slots that may be called without the GIL.
+struct Raising : Throwing {
+  [[noreturn]] static void raise() {
+    const py::detail::GilLock locked;
+    eval("1 / 0");
+    std::abort();
+  }
+  static dlx::Tensor allocate(const DLTensor& /*prototype*/) { raise(); }
+  static void* current_stream(DLDevice /*device*/) { raise(); }
+};
+
+void a_python_error_on_a_foreign_thread() {
+  int codes = 0;
+  {
+    const py::detail::GilRelease unlocked;
+    std::thread([&] {
+      const Api& table = py::kTable<Raising>;
+      void* stream = nullptr;
+      DLManagedTensorVersioned* made = nullptr;
+      codes += table.current_work_stream(kDLCUDA, 0, &stream);
+      codes += table.managed_tensor_allocator(&stub->legacy.dl_tensor, &made, nullptr, nullptr);
+    }).join();
+  }
+  CHECK(codes == -2);
 }
 
 struct OnDevice : py::ProducerBase {
@@ -332,6 +374,7 @@ PyMODINIT_FUNC PyInit_kit_python() {
           missing_slots_fall_back, legacy_producers_and_capsules, refusals,
           a_tensor_that_fails_is_released, import_frees_once_under_either_convention,
           a_call_asks_for_the_stream_once, a_take_of_device_data_exchanges_streams,
+          a_take_keeps_the_tables_export, a_python_error_on_a_foreign_thread,
           a_published_table_lets_no_exception_out, the_protocol_helper_orders_streams}) {
       reset();
       test();

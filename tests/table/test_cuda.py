@@ -11,7 +11,6 @@ from support import DTYPES, bytes_of, echo, numbered, run, same_storage
 from torch_dlpack_ext.conformance import _raw, check
 from torch_dlpack_ext.conformance._raw import DLTensor, Foreign
 
-# Unlike is_available(), the count leaves CUDA usable in the forked tests.
 GPUS = torch.cuda.device_count()
 GPU = _raw.ROCM if torch.version.hip else _raw.CUDA
 pytestmark = [pytest.mark.contract, pytest.mark.skipif(GPUS == 0, reason="needs a GPU")]

@@ -174,6 +174,13 @@ def test_own_allocation_can_be_resized(table, shape):
     assert table.import_(foreign.managed).value.resize_(1000).fill_(1).sum() == 1000
 
 
+def test_own_empty_view_can_be_resized_without_touching_its_source(table):
+    source = torch.zeros(4)
+    foreign = rewrapped(table.export(source[2:2]).value)
+    assert table.import_(foreign.managed).value.resize_(3).fill_(1).sum() == 3
+    assert (source.sum(), foreign.deleted) == (0, 1)
+
+
 def test_other_memory_with_our_shape_pointer_is_foreign(table):
     source = torch.zeros(2, 3)
     foreign = rewrapped(table.export(source).value)

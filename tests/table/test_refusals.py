@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from _torch_dlpack_ext import library
-from support import assert_refused, needs_torch
+from support import assert_refused
 from support.special import conjugated, negated, shrunk, wrapper
 
 pytestmark = [pytest.mark.contract, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -62,7 +62,7 @@ def test_refused_with_cause_and_remedy(slot, case):
     assert sys.getrefcount(tensor) == references
 
 
-@needs_torch("2.5")
+@pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="torch does not tell")
 def test_a_refusal_holds_no_storage(table):
     tensor = shrunk(71)
     storage = tensor.untyped_storage()

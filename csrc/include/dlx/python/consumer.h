@@ -3,6 +3,7 @@
 
 #include "object.h"
 
+#include <cstdint>
 #include <utility>
 
 #include "../device.h"
@@ -36,14 +37,37 @@ DLX_COLD inline Tensor fall_back(PyObject* object, const PythonError& refusal, c
   throw std::move(second);
 }
 
+inline bool same_memory(const View& left, const View& right) {
+  const auto start = [](const View& view) {
+    return reinterpret_cast<uintptr_t>(view.raw().data) + view.raw().byte_offset;
+  };
+  return same(left.device(), right.device()) &&
+         (start(left) == start(right) || left.element_count() == 0);
+}
+
 // `exported` came from `table`, which orders nothing, and must be ready on `stream`.
 DLX_NOINLINE inline Tensor synchronized(PyObject* object, Table table, Tensor exported,
                                         const Stream& stream, const Wishes& wishes) {
-  if (has_protocol(object)) return request(object, stream, wishes);
   const DLDevice device = exported.view().device();
-  if (table.current_stream(device) == stream.handle(device)) return exported;
-  fail(ErrorKind::kBuffer, Py_TYPE(object)->tp_name, " has data on another stream of ",
-       to_string(device), " and no __dlpack__ to wait with; use its stream, or Stream::no_sync()");
+  const auto on_that_stream = [&] {
+    return table.raw()->current_work_stream != nullptr &&
+           table.current_stream(device) == stream.handle(device);
+  };
+  if (!has_protocol(object)) {
+    if (on_that_stream()) return exported;
+    fail(ErrorKind::kBuffer, Py_TYPE(object)->tp_name, " has data on another stream of ",
+         to_string(device),
+         " and no __dlpack__ to wait with; use its stream, or Stream::no_sync()");
+  }
+  try {
+    Tensor ordered = request(object, stream, wishes);
+    // The capsule only orders: torch's dangles once its tensor is pointed at other memory.
+    return same_memory(ordered.view(), exported.view()) ? std::move(exported) : std::move(ordered);
+  } catch (const PythonError& refusal) {
+    // The protocol refuses more than a table does, such as a tensor that requires grad.
+    if (!refusal.matches(PyExc_BufferError) || !on_that_stream()) throw;
+  }
+  return exported;
 }
 
 // `in_order` says that `stream` is the table's own current stream, or that nobody asked for order.

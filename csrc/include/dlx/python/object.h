@@ -60,6 +60,19 @@ class PythonError : public std::exception {
     value_ = Ref::steal(value);
   }
 
+  PythonError(const PythonError&) = default;
+  PythonError(PythonError&&) = default;
+  PythonError& operator=(const PythonError&) = default;
+  PythonError& operator=(PythonError&&) = default;
+
+  // Needs no GIL: it may be caught in a slot that was called without one.
+  ~PythonError() override {
+    if (!value_ || PyGILState_Check() != 0) return;
+    const PyGILState_STATE state = PyGILState_Ensure();
+    value_ = {};
+    PyGILState_Release(state);
+  }
+
   const char* what() const noexcept override { return "a Python exception was raised"; }
 
   bool matches(PyObject* type) const noexcept {

@@ -103,7 +103,8 @@ class Table {
     return Tensor::adopt(managed);
   }
 
-  // Makes an object of the producer's own type. The tensor is freed once, whatever happens.
+  // Makes an object of the producer's own type. The tensor is freed once, whether or not a
+  // producer that fails calls the deleter before it returns.
   Ref import_no_sync(Tensor tensor) const {
     const auto import = slot(&Api::managed_tensor_to_py_object_no_sync, "import");
     detail::Handover* handover = detail::Handover::create(std::move(tensor));

@@ -1,0 +1,65 @@
+"""The manual's examples run, its C++ comes from the example files, and its links lead somewhere."""
+
+import re
+import shlex
+import sys
+
+import pytest
+
+from support import run
+from tools import cxx
+
+pytestmark = pytest.mark.once
+PAGES = [cxx.ROOT / "README.md", *sorted(cxx.ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(code, id=f"{page.name} {index}")
+        for page in PAGES
+        for index, code in enumerate(
+            re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+        )
+    ]
+
+
+def squeezed(text):
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_runs(code):
+    names = {"__name__": "example"}
+    exec(code, names)
+    for name, function in names.items():
+        if name.startswith("test_"):
+            function()
+
+
+@pytest.mark.parametrize("code", blocks("sh"))
+def test_commands(code):
+    """Runs ours. The make targets and the installs have CI steps and tests of their own."""
+    for line in code.splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "python":
+            run(sys.executable, *arguments)
+        elif program == "make":
+            run("make", "--dry-run", *arguments, cwd=cxx.ROOT)
+        else:
+            assert [program, *arguments] == ["pip", "install", "."]
+
+
+@pytest.mark.parametrize("code", blocks("cpp"))
+def test_cpp_is_from_an_example(code):
+    examples = cxx.ROOT.glob("examples/*/*.cpp")
+    assert any(squeezed(code) in squeezed(path.read_text()) for path in examples)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    links = re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())
+    assert links
+    for path, anchor in links:
+        text = (page.parent / path if path else page).read_text()
+        headings = re.findall(r"^#+ (.*)", text, re.M)
+        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]
