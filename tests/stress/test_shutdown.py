@@ -39,10 +39,11 @@ for _ in range(4):
 """,
     "daemon threads still converting": """
 import threading, time
-array = numpy.ones((200, 200))[::-1]
+array = numpy.ones((20, 20))[::-1]
 def work():
+    kept = []  # torch itself aborts if the exit finds a daemon thread freeing any tensor
     while True:
-        torch_dlpack_ext.from_dlpack(array)
+        kept.append(torch_dlpack_ext.from_dlpack(array))
 for _ in range(2):
     threading.Thread(target=work, daemon=True).start()
 time.sleep(0.1)

@@ -25,13 +25,26 @@ def test_a_stream_that_cannot_be_found_is_an_error(table, device_type, device_id
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine without a GPU")
+def test_no_gpu_is_an_error(table):
+    assert_refused(table.stream(_raw.CUDA), "no device cuda:0")
+    assert_refused(table.import_(_raw.Foreign(device=(_raw.CUDA, 0)).managed), "no device cuda:0")
+    ((kind, message),) = table.allocate(_raw.DLTensor.make((2,), device=(_raw.CUDA, 0))).error
+    assert (kind, "no device cuda:0" in message) == ("ValueError", True)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine without a GPU")
 def test_no_gpu_is_an_error_also_after_fake_mode_has_pretended(table):
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     with FakeTensorMode():
         torch.empty(1, device="cuda")
-    assert_refused(table.stream(_raw.CUDA), "no device cuda:0")
-    assert_refused(table.import_(_raw.Foreign(device=(_raw.CUDA, 0)).managed), "no device cuda:0")
+    foreign = _raw.Foreign(device=(_raw.CUDA, 0))
+    for outcome in (table.stream(_raw.CUDA), table.import_(foreign.managed)):
+        if torch.version.cuda:  # it goes on pretending, until it fails to start CUDA
+            assert (outcome.code, type(outcome.error)) == (-1, RuntimeError)
+        else:
+            assert_refused(outcome, "no device cuda:0")
+    assert foreign.deleted == 0
 
 
 def test_gpu_builds_resolve_the_stream_function():
