@@ -37,6 +37,7 @@ _DIAGNOSES = (
         "Python's headers are missing",
         "install them (Debian: python3-dev)",
     ),
+    (r"Killed signal|: Killed|memory exhausted", "the compiler ran out of memory", "free some"),
     (r"No module named 'setuptools'", "setuptools is missing", "install it"),
 )
 
@@ -60,33 +61,44 @@ def _diagnose(log: Path, exit_code: int) -> UnavailableError:
     return UnavailableError(f"{cause}; the compiler's log is {log}", f"{remedy}, {_THEN_BUILD}")
 
 
+def _search_path() -> str:
+    """This process's, but a script's folder comes last: its modules could hide setuptools' own."""
+    import torch
+
+    first, *rest = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+    ours = str(settings.PACKAGE_DIR.parent)
+    is_needed = first in (ours, str(Path(torch.__file__).absolute().parent.parent))
+    return os.pathsep.join([first, *rest, ours] if is_needed else [*rest, ours, first])
+
+
 def _compile(cache: Path, key: str, log: Path) -> int:
     """In a child, so that setuptools, its output and any crash stay out of the user's process."""
     if not sys.executable:
         raise UnavailableError("this Python is embedded", f"run `{settings.BUILD_COMMAND}` ahead")
-    search_path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    search_path.append(str(settings.PACKAGE_DIR.parent))
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path), "LC_MESSAGES": "C"}
+    environment = {**os.environ, "PYTHONPATH": _search_path(), "LC_MESSAGES": "C"}
     command = [sys.executable, "-m", f"{__package__}.compile", str(cache), "--key", key]
-    # Hosts without a common lock must not write to one file.
-    descriptor, private_log = tempfile.mkstemp(dir=cache, prefix="build-", suffix=".log")
-    try:
-        with open(descriptor, "wb") as output:
-            output.write(f"{subprocess.list2cmdline(command)}\n".encode(errors="replace"))
-            output.flush()
-            return subprocess.call(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                timeout=_TIME_LIMIT_S,
-            )
-    except subprocess.TimeoutExpired:
-        return 124
-    finally:
-        os.chmod(private_log, 0o644)
-        os.replace(private_log, log)
+    # Empty, as Python imports from it; private, as hosts without a common lock each write a log.
+    with tempfile.TemporaryDirectory(dir=cache, prefix=settings.SCRATCH_PREFIX) as private:
+        private_log = Path(private, "log")
+        try:
+            with private_log.open("wb", buffering=0) as output:
+                output.write(f"{subprocess.list2cmdline(command)}\n".encode(errors="replace"))
+                try:
+                    return subprocess.call(
+                        command,
+                        cwd=private,
+                        env=environment,
+                        stdin=subprocess.DEVNULL,
+                        stdout=output,
+                        stderr=output,
+                        timeout=_TIME_LIMIT_S,
+                    )
+                except subprocess.TimeoutExpired:
+                    output.write(b"error: not finished after %d s\n" % _TIME_LIMIT_S)
+                    return 1
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.replace(private_log, log)
 
 
 def recorded_failure(cache: Path, key: str) -> UnavailableError | None:

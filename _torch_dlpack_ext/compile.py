@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from . import fingerprint, store
-from .settings import SOURCE_DIR
+from .settings import SCRATCH_PREFIX, SOURCE_DIR
 
 if sys.platform == "win32":
     _COMPILE_FLAGS = ["/O2", "/EHsc", "/DNOMINMAX"]
@@ -46,10 +46,10 @@ def _compile_here(key: str) -> Path:
     from torch.utils import cpp_extension
 
     if sys.platform != "win32":
-        compiler = cpp_extension.get_cxx_compiler()  # type: ignore[no-untyped-call]
+        compiler = os.environ.get("CXX", "").strip() or "c++"
         if shutil.which(shlex.split(compiler)[0]) is None:
             raise SystemExit(f"error: no C++ compiler: {compiler} was not found")
-        # Torch's choice, not the one that built Python. Older setuptools compiles C++ with CC.
+        # As torch chooses, not the one that built Python. Older setuptools compiles C++ with CC.
         os.environ.update(CC=compiler, CXX=compiler)
     Path("library.cpp").write_text(unity_source(key), encoding="utf-8")
     extension = cpp_extension.CppExtension(  # type: ignore[no-untyped-call]
@@ -70,16 +70,16 @@ def _compile_here(key: str) -> Path:
 
 def _remove_abandoned_builds(folder: Path) -> None:
     """By age, since a fresh one may belong to another host."""
-    for leftover in folder.glob("build-*"):
+    for leftover in folder.glob(f"{SCRATCH_PREFIX}*"):
         with contextlib.suppress(OSError):
             if time.time() - leftover.stat().st_mtime > 24 * 3600:
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                shutil.rmtree(leftover)
 
 
 def compile_into(folder: Path, key: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_builds(folder)
-    private = tempfile.mkdtemp(dir=folder, prefix="build-")
+    private = tempfile.mkdtemp(dir=folder, prefix=SCRATCH_PREFIX)
     try:
         os.chdir(private)
         built = _compile_here(key)
@@ -103,7 +103,7 @@ def main() -> int:
         raise SystemExit(f"error: {sys.executable} has no torch: {error}") from error
     key = fingerprint.key()
     if arguments.key not in (None, key):
-        raise SystemExit(f"error: torch at {torch.__file__} has changed since the program started")
+        raise SystemExit(f"error: {torch.__file__} or our sources changed after the program began")
     try:
         print(compile_into(arguments.folder, key))
     except store.UnusableLibraryError as error:

@@ -67,7 +67,7 @@ def _look_in(folder: Path, faults: list[str]) -> Native | None:
 
 def _search(faults: list[str]) -> Native | None:
     searched.clear()
-    for folder in (settings.BUNDLED_DIR, settings.cache_dir()):
+    for folder in (*settings.package_library_dirs(), settings.cache_dir()):
         if folder is not None and (native := _look_in(folder, faults)):
             return native
     return None
@@ -83,7 +83,11 @@ def _search_or_build(build: bool, retry: bool) -> Native:
     faults: list[str] = []
     if native := _search(faults):
         return native
-    cause = faults[0] if faults else f"none has been built for torch {torch.__version__}"
+    cause = (
+        faults[0]
+        if faults
+        else f"none has been built for torch {torch.__version__} from this version of the package"
+    )
     if not retry and settings.is_set("NO_BUILD"):
         cause += ", and TORCH_DLPACK_EXT_NO_BUILD=1 forbids a build"
     elif build:

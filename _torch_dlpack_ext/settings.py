@@ -12,10 +12,21 @@ SOURCE_DIR = (
 )
 
 BUILD_COMMAND = "python -m torch_dlpack_ext build"
+# Old files with this prefix are deleted from the cache, which may be any folder of the user's.
+SCRATCH_PREFIX = ".torch_dlpack_ext-scratch-"
 
 
 def is_set(switch: str) -> bool:
     return os.environ.get(f"TORCH_DLPACK_EXT_{switch}") == "1"
+
+
+def package_library_dirs() -> list[Path]:
+    """A clone in the working folder hides the package installed from it, but not its library."""
+    if SOURCE_DIR.parent == PACKAGE_DIR:
+        return [BUNDLED_DIR]
+    sites = [str(entry) for entry in sys.path if str(entry).endswith("-packages")]
+    installed = [Path(site, PACKAGE_DIR.name, BUNDLED_DIR.name) for site in sites]
+    return [BUNDLED_DIR, *filter(os.path.isdir, installed)]
 
 
 def cache_dir() -> Path | None:

@@ -27,7 +27,8 @@ def _file_name(key: str, content: bytes) -> str:
 
 def libraries_in(folder: Path) -> list[Path]:
     """For any torch. Raises OSError for a folder that cannot be listed."""
-    return [folder / name for name in sorted(os.listdir(folder)) if name.endswith(_SUFFIX)]
+    names = sorted(os.listdir(folder))
+    return [folder / name for name in names if name.startswith("torch") and name.endswith(_SUFFIX)]
 
 
 def publish(built: Path, folder: Path, key: str) -> Path:

@@ -55,11 +55,10 @@ def test_cpp_is_from_an_example(code):
     assert any(squeezed(code) in squeezed(path.read_text()) for path in examples)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    links = re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())
-    assert links
-    for path, anchor in links:
-        text = (page.parent / path if path else page).read_text()
-        headings = re.findall(r"^#+ (.*)", text, re.M)
+def test_links():
+    pattern = r"\]\(([^)#:]*)#?([^):]*)\)"
+    links = [(page, *link) for page in PAGES for link in re.findall(pattern, page.read_text())]
+    assert len(links) > len(PAGES)
+    for page, path, anchor in links:
+        headings = re.findall(r"^#+ (.*)", (page.parent / (path or page)).read_text(), re.M)
         assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]

@@ -14,6 +14,8 @@ from _torch_dlpack_ext import attach, library, settings
 
 from . import get_include, status
 
+_NO_AUTOLOAD = "`import torch` does not attach it here; import torch_dlpack_ext before tvm_ffi"
+
 
 def _gpu_stream_matches() -> bool | None:
     """Whether the active table reports torch's side stream. None without a GPU or our library."""
@@ -30,10 +32,15 @@ def _gpu_stream_matches() -> bool | None:
 
 
 def _status(arguments: argparse.Namespace) -> int:
+    autoloaded = status().active
     attach.install(build=False)
     state, stream_matches = status(), _gpu_stream_matches()
     if arguments.json:
-        extras = {"torch": str(torch.__version__), "gpu_stream_matches": stream_matches}
+        extras = {
+            "torch": str(torch.__version__),
+            "autoloaded": autoloaded,
+            "gpu_stream_matches": stream_matches,
+        }
         print(json.dumps(dataclasses.asdict(state) | extras, indent=2))
     else:
         version = " (DLPack {}.{})".format(*state.version) if state.version else ""
@@ -42,6 +49,7 @@ def _status(arguments: argparse.Namespace) -> int:
             ("torch", str(torch.__version__)),
             ("table", f"{state.owner or 'none'}{version}"),
             ("library", state.library),
+            ("autoload", _NO_AUTOLOAD if state.active and not autoloaded else None),
             ("methods", "native" if state.protocol else None),
             ("stream", stream[stream_matches]),
             *(("looked in", f"{folder}: {found}") for folder, found in state.searched.items()),
@@ -74,11 +82,15 @@ def _cmake_dir(_: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> int:
     from . import conformance
 
+    if arguments.target == "torch":
+        attach.install()
     try:
         report = conformance.check(
-            arguments.target, progress=lambda line: print(line, file=sys.stderr, flush=True)
+            arguments.target,
+            time_limit=arguments.time_limit,
+            progress=lambda line: print(line, file=sys.stderr, flush=True),
         )
-    except conformance.TargetError as error:
+    except (ValueError, library.UnavailableError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     print(report.to_json() if arguments.json else report)
@@ -87,7 +99,8 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m torch_dlpack_ext")
-    parser.set_defaults(run=_status, json=False)
+    parser.set_defaults(run=_status)
+    parser.add_argument("--json", action="store_true", help="print JSON")
     commands = parser.add_subparsers(metavar="COMMAND")
     for name, run, summary in (
         ("status", _status, "say which table is active and why (the default); exit 0 if ours"),
@@ -99,10 +112,13 @@ def main() -> int:
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=run)
         if name in ("status", "check"):
-            command.add_argument("--json", action="store_true", help="print JSON")
+            command.add_argument(
+                "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
+            )
         if name == "check":
             help_text = "torch (the default), torch-native, or module:function giving samples"
             command.add_argument("target", nargs="?", default="torch", help=help_text)
+            command.add_argument("--time-limit", type=float, default=5, help="seconds per case")
     arguments = parser.parse_args()
     try:
         return int(arguments.run(arguments))

@@ -1,10 +1,11 @@
+import functools
 import json
 import sys
 
 import pytest
 import torch
 
-from support import run
+from support import faulty, run
 from torch_dlpack_ext.conformance import TargetError, check
 
 pytestmark = pytest.mark.once
@@ -51,6 +52,9 @@ def test_a_bad_target():
         ("builtins:len", "raised TypeError"),
         ("os:abort", "died"),
         (lambda: [torch.ones(1)], "cannot import"),
+        ("__main__:samples", "move the function to a module"),
+        (None, "a NoneType is not a target"),
+        (functools.partial(list), "a partial is not a target"),
     ],
 )
 def test_targets_that_cannot_be_loaded(target, words):
@@ -62,3 +66,16 @@ def test_a_type_without_a_table():
     assert [(f.rule, f.severity) for f in check("builtins:object").findings] == [
         ("table.attribute", "breach")
     ]
+
+
+def test_torch_means_the_callers_table():
+    faulty.LostSign()
+    with pytest.raises(TargetError, match="another table"):
+        check("torch")
+
+
+def test_slow_samples_are_no_hang():
+    rules = []
+    report = check("support.faulty:slow_parameter", time_limit=1.5, progress=rules.append)
+    assert report, str(report)
+    assert "torch.sign" in str(rules)  # a subclass gets torch's rules too

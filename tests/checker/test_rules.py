@@ -2,6 +2,7 @@
 
 import pytest
 
+import torch_dlpack_ext
 from support import faulty, needs_torch
 from torch_dlpack_ext.conformance import Finding, Report, _case, _worker, check
 
@@ -50,6 +51,13 @@ def test_a_fault_is_caught(fault):
 @pytest.mark.once
 @needs_torch("2.10")
 def test_torchs_own_table_fails():
-    report = check("torch-native")
+    torch_dlpack_ext.uninstall()
+    report = check("torch")
     assert not report
     assert ("torch.sign", "wrong value") in {(f.rule, f.severity) for f in report.findings}
+
+
+@pytest.mark.once
+@needs_torch("2.10")
+def test_torch_native_is_checked_while_ours_is_attached():
+    assert not check_here("torch-native", "torch.sign")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from _torch_dlpack_ext.settings import SCRATCH_PREFIX
 from support import STOCK_OWNER, environment, run
 from support.installation import REPORT, Installation
 from tools import cxx
@@ -60,6 +61,18 @@ def test_builds_once_after_the_hook_found_nothing(installation):
     assert installation.compilations == 1
 
 
+def test_a_build_leaves_the_users_files_alone(installation):
+    """The cache is the user's working folder, and holds an abandoned build."""
+    folder = installation.cache
+    for name in ("build-release", f"{SCRATCH_PREFIX}old"):
+        (folder / name).mkdir(parents=True)
+        os.utime(folder / name, (0, 0))
+    (folder / "setuptools.py").write_text("raise SystemExit('a module of the user')")
+    (folder / "program.py").write_text("import torch_dlpack_ext as t\nassert t.status().active")
+    installation.python("program.py", cwd=folder)
+    assert [path.name for path in folder.iterdir() if path.is_dir()] == ["build-release"]
+
+
 def test_eight_ranks_share_a_real_build_on_an_odd_path_without_ninja(tmp_path):
     installation = Installation(tmp_path / "l'été à Zürich")
     tools = tmp_path / "tools"
@@ -103,7 +116,7 @@ def test_two_hosts_without_locks_build_privately(installation):
         assert not list(installation.cache.glob("*.so"))
         installation.hold.unlink()
     assert all(host.result()["active"] for host in hosts)
-    assert not list(installation.cache.glob("build-*"))
+    assert not list(installation.cache.glob(f"{SCRATCH_PREFIX}*"))
 
 
 def test_a_truncated_library_is_reported_or_built_again(installation):
@@ -122,7 +135,7 @@ def test_a_library_that_does_not_load_is_never_published(installation):
 
 
 def test_no_compiler_and_no_repeat_until_asked(installation):
-    first = installation.report(CXX=None, PATH="/nonexistent")
+    first = installation.report(CXX="", PATH="/nonexistent")
     assert_goes_on(first, "there is no C++ compiler", "g++", str(log_of(installation)))
     again = installation.report()
     assert (again["warnings"], again["stderr"]) == (first["warnings"], "")

@@ -19,6 +19,13 @@ def test_status_when_ours_is_active(installation):
     assert state["gpu_stream_matches"] is (True if torch.cuda.is_available() else None)
 
 
+@pytest.mark.once
+def test_status_tells_where_importing_torch_is_not_enough(installation):
+    installation.fill_cache()
+    result = installation.command("--json", TORCH_DEVICE_BACKEND_AUTOLOAD=0)
+    assert (result.returncode, json.loads(result.stdout)["autoloaded"]) == (0, False)
+
+
 def test_status_explains_and_builds_nothing(installation):
     result = installation.command()
     assert (result.returncode, result.stderr, installation.compilations) == (1, "", 0)

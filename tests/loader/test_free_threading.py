@@ -1,16 +1,15 @@
 """Python without a GIL."""
 
 import concurrent.futures
-import sysconfig
 
 import pytest
 import torch
 
-from support import run_python
+from support import FREE_THREADED, run_python
 from torch_dlpack_ext import from_dlpack, to_dlpack
 
 
-@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="has a GIL")
+@pytest.mark.skipif(not FREE_THREADED, reason="has a GIL")
 def test_importing_leaves_the_gil_off():
     code = """
         import sys, torch_dlpack_ext

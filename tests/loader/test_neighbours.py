@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import needs_torch, run, run_python
+from support import FREE_THREADED, needs_torch, run, run_python
 from tools import cxx
 
 # Torch 2.4 has no hook, so there the user imports us.
@@ -25,15 +25,14 @@ except BufferError as error:
 
 def installed(requirement):
     """A folder with that package alone, kept between runs."""
+    if FREE_THREADED:
+        pytest.skip("these releases need a Python with a GIL")
     target = cxx.ROOT / "build/neighbours" / sys.implementation.cache_tag / requirement
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         private = Path(tempfile.mkdtemp(dir=target.parent))
         options = ["--no-deps", "--only-binary=:all:", "--target", private]
-        result = run(sys.executable, "-m", "pip", "install", *options, requirement, check=False)
-        if "No matching distribution" in result.stderr and sys.version_info >= (3, 14):
-            pytest.skip(f"{requirement} has no wheel for this Python")
-        assert result.returncode == 0, result.stderr
+        run(sys.executable, "-m", "pip", "install", *options, requirement)
         private.rename(target)
     return target
 

@@ -74,6 +74,7 @@ def distribution(fresh, kind, **changes):
 def test_pip_install_with_the_real_compiler(fresh, installation):
     output = fresh.pip_install("--verbose", installation.sources, CXX=None)
     assert "Collecting torch" not in output.stdout + output.stderr
+    assert Path(fresh.status(cwd=installation.sources)["library"]).is_relative_to(fresh.site)
     shutil.rmtree(installation.sources)
     fresh.assert_compiled_during_install()
     assert (fresh.site / "torch_dlpack_ext/py.typed").exists()

@@ -5,12 +5,13 @@ import sys
 
 import pytest
 
-from support import FORCE_ATEN, NATIVE, SANITIZED, run
+from support import FORCE_ATEN, FREE_THREADED, NATIVE, SANITIZED, run
 from tools import cxx
 
 pytestmark = [
     pytest.mark.contract,
     pytest.mark.skipif(SANITIZED or sys.platform != "linux", reason="replaces glibc's malloc"),
+    pytest.mark.skipif(FREE_THREADED, reason="this Python cannot be made to use malloc"),
 ]
 REPEATS = 40
 

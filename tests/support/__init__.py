@@ -5,6 +5,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import warnings
 
@@ -17,6 +18,7 @@ from tools import cxx
 NATIVE = cxx.ROOT / "tests" / "native"
 FORCE_ATEN = os.environ.get("TORCH_DLPACK_EXT_FORCE_ATEN") == "1"
 STOCK_OWNER = "torch" if torch.__version__ >= "2.10" else None
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
 
 _CODES = {

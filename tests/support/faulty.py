@@ -26,6 +26,11 @@ def sound_arrays():
     return [array(2, 3), array(0, 3)]
 
 
+def slow_parameter():
+    time.sleep(1.6)
+    return torch.nn.Parameter(torch.ones(2))
+
+
 def tvm_ffi_wrappers():
     from tvm_ffi.core import DLTensorTestWrapper, from_dlpack
 
@@ -128,6 +133,11 @@ class MissingSlot(Sound, catches="table.slots", severity="breach"):
 class SilentFailure(Sound, catches="export.result", severity="breach"):
     def export(self, *_):
         return -1
+
+
+class NothingExports(Sound, catches="export.result", severity="breach"):
+    def export(self, *_):
+        raise BufferError("never")
 
 
 class OtherBorrow(Sound, catches="export.agreement", severity="wrong value"):

@@ -40,8 +40,9 @@ def test_no_gpu_is_an_error_also_after_fake_mode_has_pretended(table):
         torch.empty(1, device="cuda")
     foreign = _raw.Foreign(device=(_raw.CUDA, 0))
     for outcome in (table.stream(_raw.CUDA), table.import_(foreign.managed)):
-        if torch.version.cuda:  # it goes on pretending, until it fails to start CUDA
-            assert (outcome.code, type(outcome.error)) == (-1, RuntimeError)
+        if torch.version.cuda:  # recent ones go on pretending, until they fail to start CUDA
+            assert outcome.code == -1
+            assert isinstance(outcome.error, BufferError | RuntimeError)
         else:
             assert_refused(outcome, "no device cuda:0")
     assert foreign.deleted == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -113,8 +114,10 @@ def exported(obj: object) -> Iterator[Managed]:
 
 def leak(step: Callable[[], object], remedy: str) -> Problems:
     """Only growth in every batch counts: caches fill once."""
-    growth = []
+    growth: list[int] = []
     for _ in range(4):
+        if growth and growth[-1] >= _LEAK_BYTES_PER_CALL:
+            gc.collect()  # cycles are no leak
         before = resident_bytes()
         for _ in range(_LEAK_CALLS):
             step()

@@ -43,6 +43,16 @@ def _result(samples: Samples, index: int) -> Problems:
     managed.delete()
 
 
+def _any_result(samples: Samples, cls: type) -> Problems:
+    """Most rules need an export, so without one a pass would mean nothing."""
+    table = table_with(cls, "export")
+    for sample in samples():
+        if type(sample) is cls and succeeded(outcome := table.export(sample)):
+            outcome.value.delete()
+            return
+    yield BREACH, "no sample of this type exports", "fix the slot, or give a sample that it takes"
+
+
 def _difference(owned: DLTensor, other: DLTensor, may_be_copy: bool = False) -> str | None:
     if flaw := malformation(other):
         return flaw
@@ -124,4 +134,6 @@ def cases(samples: Samples, made: list[object]) -> Iterator[Case]:
         yield Case("export.result", label, _result, (samples, index))
         yield Case("export.agreement", label, _agreement, (samples, index))
         yield Case("export.lifetime", label, _lifetime, (samples, index))
+    for cls in dict.fromkeys(map(type, made)):
+        yield Case("export.result", f"any {cls.__name__}", _any_result, (samples, cls))
     yield Case("export.leak", "sample 0", _leak, (samples,))

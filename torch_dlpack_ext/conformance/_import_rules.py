@@ -53,8 +53,11 @@ def _good(cls: type, changes: dict[str, Any]) -> Problems:
     outcome = table_with(cls, "import").import_(foreign.managed)
     if not succeeded(outcome):
         # Few frameworks can hold a negative stride, and a clean refusal is the right answer.
-        severity = NOTE if min(source.strides, default=0) < 0 else HAZARD
-        yield severity, f"refused ({first_line(outcome.error)})", ""
+        refused = f"refused ({first_line(outcome.error)})"
+        if min(source.strides, default=0) < 0:
+            yield NOTE, refused, ""
+        else:
+            yield HAZARD, refused, "accept it: the specification allows it"
         return
     early = foreign.deleted
     with exported(outcome.value) as again:

@@ -98,9 +98,8 @@ class Managed(ctypes.Structure):
     )
 
     def delete(self, *, with_gil: bool = True) -> None:
-        prototype = ctypes.PYFUNCTYPE if with_gil else ctypes.CFUNCTYPE
         if self.deleter:
-            prototype(None, c_void_p)(self.deleter)(addressof(self))
+            (_DeleterWithGil if with_gil else _Deleter)(self.deleter)(addressof(self))
 
 
 def open_capsule(capsule: object) -> tuple[DLTensor, int]:
@@ -155,6 +154,8 @@ class Outcome:
 
 
 _SetError = ctypes.CFUNCTYPE(None, c_void_p, ctypes.c_char_p, ctypes.c_char_p)
+_Deleter = ctypes.CFUNCTYPE(None, c_void_p)
+_DeleterWithGil = ctypes.PYFUNCTYPE(None, c_void_p)
 _Allocator = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, c_void_p, c_void_p, c_void_p)
 
 

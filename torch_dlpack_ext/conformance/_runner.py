@@ -16,11 +16,14 @@ from typing import Any
 
 from _torch_dlpack_ext import library
 
+from .. import status
 from ._report import CRASH, NOTE, Finding, Report
 
 _START_LIMIT_S = 120
 # A new worker takes seconds, so a rule that keeps crashing is given up.
 _CRASHES_PER_RULE = 3
+_CRASH_REMEDY = "check the input before using it, and return -1 with an error"
+_HANG_REMEDY = "look for a wait on the GIL or a lock, or raise the time limit"
 # Freed memory is overwritten, and Python's allocator notices a missing GIL.
 _STRICT_MEMORY = {
     "PYTHONMALLOC": "debug",
@@ -42,10 +45,11 @@ class _WorkerLostError(Exception):
 class _Worker:
     def __init__(self, target: str, stack: contextlib.ExitStack) -> None:
         search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        owner = [str(status().owner)] if target == "torch" else []
         self._output = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._process = stack.enter_context(
             subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}._worker", target],
+                [sys.executable, "-m", f"{__package__}._worker", target, *owner],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._output,
@@ -77,7 +81,7 @@ class _Worker:
                     return json.loads(line.removeprefix(b"answer "))
             code = self._process.wait(time_limit)
         except (queue.Empty, subprocess.TimeoutExpired):
-            raise _WorkerLostError(f"hung for {time_limit:g} s", hung=True) from None
+            raise _WorkerLostError(f"hung for {time_limit:.1f} s", hung=True) from None
         self._output.seek(0)
         said = self._output.read().decode(errors="replace")
         clues = re.findall(
@@ -88,8 +92,8 @@ class _Worker:
 
 
 @contextlib.contextmanager
-def _started(target: str) -> Iterator[tuple[_Worker, list[list[str]]]]:
-    """A worker, and the rule and label of each of its cases."""
+def _started(target: str) -> Iterator[tuple[_Worker, list[list[str]], float]]:
+    """A worker, the rule and label of each of its cases, and the seconds that samples take."""
     with contextlib.ExitStack() as stack:
         worker = _Worker(target, stack)
         try:
@@ -98,7 +102,18 @@ def _started(target: str) -> Iterator[tuple[_Worker, list[list[str]]]]:
             raise TargetError(f"while loading {target}, the process {lost}") from None
         if isinstance(greeting, str):
             raise TargetError(greeting)
-        yield worker, greeting
+        yield worker, greeting[0], greeting[1]
+
+
+def _name_of(target: object) -> str:
+    if callable(target) and hasattr(target, "__qualname__"):
+        target = f"{target.__module__}:{target.__qualname__}"
+    if not isinstance(target, str) or not re.fullmatch(r"torch|torch-native|.+:.+", target):
+        shown = repr(target) if isinstance(target, str) else f"a {type(target).__name__}"
+        raise TargetError(f"{shown} is not a target; give torch, torch-native or module:function")
+    if target.startswith("__main__:"):
+        raise TargetError(f"a new process cannot import {target}; move the function to a module")
+    return target
 
 
 def check(
@@ -112,16 +127,19 @@ def check(
     `target` is "torch" (the active table), "torch-native" (torch's own), or "module:function": an
     importable function, which may also be passed itself, that returns fresh sample objects.
     `time_limit` is in seconds per case. `progress` gets a line as each rule starts.
-    Raises TargetError for a target that cannot be loaded.
+    Raises TargetError for a target that cannot be loaded, and RuntimeError where our library,
+    which makes the calls, cannot be had.
     """
-    if callable(target):
-        target = f"{target.__module__}:{target.__qualname__}"
+    target = _name_of(target)
+    if not 0 < time_limit < 1e6:
+        raise ValueError(f"time_limit is {time_limit}; give a positive number of seconds")
     library.obtain()
     findings: list[Finding] = []
     crashes: collections.Counter[str] = collections.Counter()
     done = ran = 0
     while True:
-        with _started(target) as (worker, cases):
+        with _started(target) as (worker, cases, sample_seconds):
+            case_limit = time_limit + 2 * sample_seconds
             for index, (rule, label) in enumerate(cases[done:], done):
                 done = index + 1
                 if progress and (index == 0 or cases[index - 1][0] != rule):
@@ -132,11 +150,11 @@ def check(
                 ran += 1
                 try:
                     findings += [
-                        Finding(s, rule, label, m, r) for s, m, r in worker.ask(index, time_limit)
+                        Finding(s, rule, label, m, r) for s, m, r in worker.ask(index, case_limit)
                     ]
                 except _WorkerLostError as lost:
                     crashes[rule] += _CRASHES_PER_RULE if lost.hung else 1
-                    remedy = "check the input before using it, and return -1 with an error"
+                    remedy = _HANG_REMEDY if lost.hung else _CRASH_REMEDY
                     findings.append(Finding(CRASH, rule, label, f"the process {lost}", remedy))
                     break
             if done >= len(cases):

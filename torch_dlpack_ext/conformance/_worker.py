@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 
 from _torch_dlpack_ext import attach, tables
 
+from .. import status
 from . import _allocate_rules, _export_rules, _import_rules, _table_rules, _torch_rules
 from ._case import Case, Samples, run
 from ._runner import TargetError
@@ -34,12 +36,19 @@ def _use_torch_table() -> None:
     setattr(torch.Tensor, tables.STANDARD_NAME, own)
 
 
-def _import_function(target: str) -> Callable[[], object]:
-    module, colon, name = target.partition(":")
-    if not (module and colon and name):
+def _use_table_of(owner: str) -> None:
+    """A new process attaches ours, whatever the checker's caller has."""
+    if owner != "torch_dlpack_ext":
+        attach.uninstall()
+    if str(status().owner) != owner:
         raise TargetError(
-            f"{target!r} is not a target; give torch, torch-native or module:function"
+            "a new process has another table on torch.Tensor; "
+            "name a module:function that attaches yours and returns tensors"
         )
+
+
+def _import_function(target: str) -> Callable[[], object]:
+    module, _, name = target.partition(":")
     try:
         found: Any = importlib.import_module(module)
         for part in name.split("."):
@@ -79,7 +88,8 @@ def _cases_of(target: str) -> list[Case]:
     owners = list({id(tables.attribute_of(cls)): cls for cls in reversed(types)}.values())
     cases = [*_table_rules.cases(owners), *_export_rules.cases(samples, made)]
     cases += [*_import_rules.cases(owners), *_allocate_rules.cases(owners, made)]
-    if torch.Tensor in types:
+    torch_table = tables.attribute_of(torch.Tensor)
+    if any(issubclass(t, torch.Tensor) and tables.attribute_of(t) is torch_table for t in types):
         cases += _torch_rules.cases()
     rules = list(dict.fromkeys(case.rule for case in cases))
     return sorted(cases, key=lambda case: rules.index(case.rule))
@@ -98,11 +108,14 @@ def main() -> None:
         print("\nanswer", json.dumps(value), file=answers, flush=True)
 
     try:
+        if sys.argv[2:]:
+            _use_table_of(sys.argv[2])
+        start = time.monotonic()
         cases = _cases_of(sys.argv[1])
     except TargetError as error:
         answer(str(error))
         return
-    answer([(case.rule, case.label) for case in cases])
+    answer([[(case.rule, case.label) for case in cases], time.monotonic() - start])
     for line in sys.stdin:
         answer(run(cases[int(line)]))
 

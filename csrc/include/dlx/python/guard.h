@@ -30,6 +30,9 @@ inline void set_error(ErrorKind kind, const char* message) noexcept {
 
 // Inside a catch block: passes the exception's kind and message to `report`.
 template <class Report>
+#ifdef __GLIBCXX__
+__attribute__((no_sanitize("null")))  // a forced unwind has no object to bind to
+#endif
 void describe_exception(const Report& report) noexcept {
   try {
     throw;
