@@ -84,6 +84,8 @@ at::Tensor tensor_on(StoragePtr storage, const DLTensor& layout, c10::ScalarType
   auto impl = c10::make_intrusive<c10::TensorImpl, c10::UndefinedTensorImpl>(
       c10::Storage(std::move(storage)), keys, caffe2::TypeMeta::fromScalarType(dtype));
   auto& extents = (*impl).*Fields::kExtents;
+  // Growing by a constant spares two calls of memset, and shrinking is free.
+  if (extents.size() == 1) extents.resize(C10_SIZES_AND_STRIDES_MAX_INLINE_SIZE);
   extents.resize(static_cast<size_t>(layout.ndim));
   int64_t* const sizes = extents.sizes_data();
   int64_t* const strides = extents.strides_data();
@@ -122,10 +124,11 @@ at::Tensor alias(const dlx::ValidView& view) {
       return alias_through_aten(view, device, dtype);
     }
     void* data = const_cast<void*>(view.data<const void>());
-    auto storage = c10::make_intrusive<c10::StorageImpl>(
-        c10::StorageImpl::use_byte_size_t(), view.footprint().bytes_after, unowned(data, device),
-        /*allocator=*/nullptr, /*resizable=*/false);
-    return tensor_on(std::move(storage), view.raw(), dtype);
+    return tensor_on(
+        c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(),
+                                              view.footprint().bytes_after, unowned(data, device),
+                                              /*allocator=*/nullptr, /*resizable=*/false),
+        view.raw(), dtype);
   } catch (...) {
     rethrow_as(dlx::ErrorKind::kBuffer, "import the tensor");
   }
