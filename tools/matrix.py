@@ -54,8 +54,13 @@ def environment(minor: str, from_pypi: bool) -> Path:
     return python
 
 
-def test(python: Path) -> None:
+def prepare(minor: str, from_pypi: bool) -> Path:
+    python = environment(minor, from_pypi)
     run(python, "-m", "torch_dlpack_ext", "build")
+    return python
+
+
+def test(python: Path) -> None:
     pytest = [python, "-m", "pytest", "-q", "-n2", "-m"]
     run(*pytest, "not once")
     run(*pytest, "contract and not once", TORCH_DLPACK_EXT_FORCE_ATEN="1")
@@ -65,17 +70,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.matrix", description=__doc__)
     parser.add_argument("minors", nargs="*", default=MINORS, help="such as 2.9; default: all")
     parser.add_argument("--pypi", action="store_true", help="even where conda-forge has a build")
-    parser.add_argument("--no-test", action="store_true", help="only make the environments")
+    parser.add_argument("--no-test", action="store_true", help="only install and build")
     arguments = parser.parse_args()
     if arguments.no_test:
         for minor in arguments.minors:
-            environment(minor, arguments.pypi)
+            prepare(minor, arguments.pypi)
         return 0
     results = []
     for minor in arguments.minors:
         start, verdict = time.monotonic(), "passed"
         try:
-            test(environment(minor, arguments.pypi))
+            test(prepare(minor, arguments.pypi))
         except subprocess.CalledProcessError as error:
             verdict = f"FAILED: {error}"
         results.append(f"torch {minor} after {time.monotonic() - start:.0f} s: {verdict}")

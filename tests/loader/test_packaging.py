@@ -16,7 +16,6 @@ from tools import cxx
 pytestmark = pytest.mark.once
 SITE = f"lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
 OUR_SITE = cxx.package_dir("torch").parent
-HOOK_ATTACHED = "import torch; assert hasattr(torch.Tensor, '__c_dlpack_exchange_api__')"
 
 
 class Environment:
@@ -49,14 +48,15 @@ class Environment:
         return json.loads(self.run("-m", "torch_dlpack_ext", "status", "--json", **changes).stdout)
 
     def assert_compiled_during_install(self, package=None):
-        self.run("-c", HOOK_ATTACHED)
-        package = package or self.site
-        assert Path(self.status()["library"]).parent == package / "_torch_dlpack_ext/lib"
+        state = self.status()
+        assert state["autoloaded"]
+        assert Path(state["library"]).parent == (package or self.site) / "_torch_dlpack_ext/lib"
 
     def assert_builds_at_first_import(self):
         assert self.installation.compilations == 0
-        assert "building the library" in self.run("-c", "import torch_dlpack_ext").stderr
-        assert Path(self.status()["library"]).parent == self.installation.cache
+        result = self.run("-c", "import torch_dlpack_ext as t; print(t.status().library)")
+        assert "building the library" in result.stderr
+        assert Path(result.stdout.strip()).parent == self.installation.cache
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_pip_install_with_the_real_compiler(fresh, installation):
     assert (fresh.site / "torch_dlpack_ext/py.typed").exists()
     assert (fresh.site / "_torch_dlpack_ext/_native.pyi").exists()
     fresh.run("-m", "pip", "uninstall", "--yes", "torch-dlpack-ext")
-    fresh.run("-c", HOOK_ATTACHED.replace("assert", "assert not"))
+    fresh.run("-c", "import torch; assert not hasattr(torch.Tensor, '__c_dlpack_exchange_api__')")
 
 
 def test_git_url(fresh, installation):
@@ -133,8 +133,8 @@ def test_wheel_for_two_torches_needs_no_compiler(installation):
     fresh.pip_install(wheel, **bare)
     for site, version in ((OUR_SITE, torch.__version__), (other_site, "2.9")):
         fresh.link(site)
-        fresh.run("-c", HOOK_ATTACHED, **bare)
         state = fresh.status(**bare)
+        assert state["autoloaded"]
         assert state["torch"].startswith(version)
         assert Path(state["library"]).is_relative_to(fresh.site)
 
