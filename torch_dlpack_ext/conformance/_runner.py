@@ -22,6 +22,8 @@ from ._report import CRASH, NOTE, Finding, Report
 _START_LIMIT_S = 120
 # A new worker takes seconds, so a rule that keeps crashing is given up.
 _CRASHES_PER_RULE = 3
+# Its transforms import torch's compiler at their first use, which takes seconds.
+_EXTRA_SECONDS = {"torch.memory": 30}
 _CRASH_REMEDY = "check the input before using it, and return -1 with an error"
 _HANG_REMEDY = "look for a wait on the GIL or a lock, or raise the time limit"
 # Freed memory is overwritten, and Python's allocator notices a missing GIL.
@@ -139,7 +141,6 @@ def check(
     done = ran = 0
     while True:
         with _started(target) as (worker, cases, sample_seconds):
-            case_limit = time_limit + 2 * sample_seconds
             for index, (rule, label) in enumerate(cases[done:], done):
                 done = index + 1
                 if progress and (index == 0 or cases[index - 1][0] != rule):
@@ -148,6 +149,7 @@ def check(
                     findings.append(Finding(NOTE, rule, label, "not run after the crashes", ""))
                     continue
                 ran += 1
+                case_limit = time_limit + 2 * sample_seconds + _EXTRA_SECONDS.get(rule, 0)
                 try:
                     findings += [
                         Finding(s, rule, label, m, r) for s, m, r in worker.ask(index, case_limit)
