@@ -8,8 +8,7 @@ table_address: int
 key: str
 
 def from_dlpack(
-    obj: object,
-    /,
+    ext_tensor: object,
     *,
     device: torch.device | str | int | None = None,
     copy: bool | None = None,
@@ -29,7 +28,10 @@ class Native(Protocol):
     key: str
     from_dlpack: Callable[..., torch.Tensor]
     to_dlpack: Callable[..., Any]
-    def dlpack_method(self, original: object, parameters: Container[str], /) -> Any: ...
+    def dlpack_method(
+        self, original: object, parameters: Container[str], default_stream: object = None, /
+    ) -> Any: ...
+    def legacy_to_dlpack_function(self, original: object, /) -> Any: ...
     def dlpack_device_method(self, original: object, /) -> Any: ...
     def self_test(self) -> None: ...
     def resolves_gpu_stream(self) -> bool: ...

@@ -73,10 +73,16 @@ def _search(faults: list[str]) -> Native | None:
     return None
 
 
+def torch_release() -> tuple[int, ...]:
+    import torch
+
+    return tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
 def _search_or_build(build: bool, retry: bool) -> Native:
     import torch
 
-    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 4):
+    if torch_release() < (2, 4):
         raise UnavailableError(
             f"torch {torch.__version__} is too old", "install torch 2.4 or later"
         )

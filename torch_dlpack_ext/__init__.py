@@ -32,9 +32,9 @@ if _typing.TYPE_CHECKING:
 else:
     # Stand-ins, until _bind_conversions() puts the C functions here.
 
-    def from_dlpack(obj: object, /, **options: object) -> _torch.Tensor:
+    def from_dlpack(ext_tensor: object, **options: object) -> _torch.Tensor:
         """Return a torch.Tensor on the memory of any DLPack producer or capsule."""
-        return _library.obtain().from_dlpack(obj, **options)
+        return _library.obtain().from_dlpack(ext_tensor, **options)
 
     def to_dlpack(tensor: _torch.Tensor, /, **options: object) -> object:
         """Return a DLPack capsule on the tensor's memory."""
@@ -60,9 +60,9 @@ def _install(force: bool, protocol: bool) -> None:
 def install(*, force: bool = False, protocol: bool = False) -> Status:
     """Attach our table to torch.Tensor, building the library first if need be. Repeatable.
 
-    `force` also replaces another package's table. `protocol` also replaces Tensor.__dlpack__ and
-    Tensor.__dlpack_device__ with native methods. Where the library cannot be had, this warns once
-    and leaves torch working as it did.
+    `force` also replaces another package's table. `protocol` also replaces Tensor.__dlpack__,
+    Tensor.__dlpack_device__ and torch.utils.dlpack.to_dlpack with native ones. If the library is
+    missing or fails to load, this warns once and leaves torch working as it did.
     """
     _install(force, protocol)
     return status()

@@ -53,6 +53,7 @@ def _status(arguments: argparse.Namespace) -> int:
             ("methods", "native" if state.protocol else None),
             ("stream", stream[stream_matches]),
             *(("looked in", f"{folder}: {found}") for folder, found in state.searched.items()),
+            ("caution", state.caution),
             ("why", state.reason),
             ("to fix", state.remedy),
         ]

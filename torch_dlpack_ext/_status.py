@@ -7,6 +7,8 @@ import torch
 
 from _torch_dlpack_ext import attach, fingerprint, library, settings, tables
 
+_NEWEST_TESTED = (2, 16)
+
 
 @dataclasses.dataclass(frozen=True)
 class Status:
@@ -28,6 +30,8 @@ class Status:
     """What would make it ours."""
     searched: dict[str, str]
     """Each folder in which the library was looked for, and what was there."""
+    caution: str | None = None
+    """Set where this torch is newer than any that the package was tested with."""
 
 
 def _missing_library() -> library.UnavailableError | None:
@@ -52,8 +56,23 @@ def _explain(owner: str | None) -> tuple[str | None, str | None]:
     return "ours was uninstalled", "call torch_dlpack_ext.install()"
 
 
+def _caution() -> str | None:
+    if library.torch_release() <= _NEWEST_TESTED:
+        return None
+    major, minor = _NEWEST_TESTED
+    return (
+        f"torch {torch.__version__} is newer than any that this package was tested with "
+        f"({major}.{minor}); upgrade the package, or run `python -m torch_dlpack_ext check`"
+    )
+
+
 def status() -> Status:
     """Report whose table torch.Tensor has now and, if it is not ours, why. Changes nothing."""
+    with library.lock:
+        return _read_status()
+
+
+def _read_status() -> Status:
     table = tables.attribute_of(torch.Tensor)
     owner = attach.owner_of(table)
     chain = []
@@ -69,4 +88,5 @@ def status() -> Status:
         reason=reason,
         remedy=remedy,
         searched={str(folder): found for folder, found in library.searched.items()},
+        caution=_caution(),
     )

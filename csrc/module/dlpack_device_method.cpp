@@ -23,13 +23,11 @@ bool is_pinned(const at::Tensor& tensor) {
 dlx::python::Ref dlpack_device(const MethodCall& call) {
   if (call.count() != 1 || call.keywords != nullptr || !call.is_direct()) return call.original();
   const at::Tensor& tensor = unwrap(call.args[0]);
-  const c10::DispatchKeySet keys = tensor.key_set() -
-                                   c10::autograd_dispatch_keyset_with_ADInplaceOrView -
-                                   c10::autocast_dispatch_keyset;
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   long index = 0;
-  if (keys == c10::DispatchKeySet(c10::DispatchKey::CUDA)) {
+  if (Describer::has_plain_keys(impl, c10::DispatchKey::CUDA)) {
     index = 1 + tensor.get_device();
-  } else if (keys != c10::DispatchKeySet(c10::DispatchKey::CPU) || is_pinned(tensor)) {
+  } else if (!Describer::has_plain_keys(impl, c10::DispatchKey::CPU) || is_pinned(tensor)) {
     return call.original();
   }
   const auto key = dlx::python::checked(PyLong_FromLong(index));
@@ -40,18 +38,12 @@ dlx::python::Ref dlpack_device(const MethodCall& call) {
   return MethodCall::answer(dlx::python::checked(Py_XNewRef(known)));
 }
 
-PyObject* call_dlpack_device(PyObject* method, PyObject* const* args, size_t count,
-                             PyObject* keywords) {
-  return dlx::python::guard([&] {
-    return dlpack_device({*reinterpret_cast<NativeMethod*>(method), args, count, keywords});
-  });
-}
-
 }  // namespace
 
 PyObject* dlpack_device_method(PyObject* /*self*/, PyObject* original) {
   return dlx::python::guard([&] {
-    return NativeMethod::create(call_dlpack_device, original, dlx::python::checked(PyDict_New()));
+    return NativeMethod::create(NativeMethod::Kind::kMethod, guarded<dlpack_device>, original,
+                                dlx::python::checked(PyDict_New()));
   });
 }
 

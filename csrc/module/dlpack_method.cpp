@@ -1,4 +1,5 @@
-// Tensor.__dlpack__. Torch's own method keeps the last word on arguments, refusals and streams.
+// Tensor.__dlpack__ and torch.utils.dlpack.to_dlpack. Torch's own keep the last word on arguments,
+// refusals and streams.
 #include "functions.h"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -8,9 +9,11 @@
 
 #include <dlx/python/protocol.h>
 
+#include "../torch/copy.h"
 #include "../torch/export.h"
 #include "../torch/import.h"
 #include "../torch/stream.h"
+#include "../torch/torch_function.h"
 #include "native_method.h"
 
 namespace torch_dlpack_ext::binding {
@@ -19,12 +22,14 @@ namespace {
 namespace py = dlx::python;
 
 // The order of the method's state: each keyword's name, or None where this torch lacks it.
+// The default of `stream` follows them.
 enum Keyword : uint8_t { kStream, kMaxVersion, kDevice, kCopy, kReadOnly, kKeywordCount };
 
 struct ExportRequest {
   PyObject* values[kKeywordCount] = {};
   dlx::Format format = dlx::Format::kLegacy;
   bool is_plain = false;  // a valid request for the memory where it lies
+  bool moves = false;     // asks for another device
 };
 
 DLX_INLINE ExportRequest read_request(const MethodCall& call, c10::Device device) {
@@ -42,35 +47,40 @@ DLX_INLINE ExportRequest read_request(const MethodCall& call, c10::Device device
     return request;
   }
   const auto [stream, max_version, dl_device, copy, read_only] = request.values;
+  if (py::detail::is_given(dl_device)) {
+    const std::optional<DLDevice> wanted = py::detail::read_device(dl_device);
+    request.moves = wanted && !dlx::same(*wanted, Devices::to_dlpack(device));
+    if (!wanted || request.moves) return request;
+  }
   const std::optional<dlx::Format> format = py::detail::read_format(max_version);
   if (!format || (py::detail::is_given(copy) && copy != Py_False)) return request;
   if (read_only != nullptr && read_only != Py_False &&
       (read_only != Py_True || format != dlx::Format::kVersioned)) {
     return request;
   }
-  if (py::detail::is_given(dl_device)) {
-    const std::optional<DLDevice> wanted = py::detail::read_device(dl_device);
-    if (!wanted || !dlx::same(*wanted, Devices::to_dlpack(device))) return request;
-  }
   request.format = *format;
   request.is_plain = true;
   return request;
 }
 
-// Whether every torch version would accept `stream` and have nothing to wait for.
-bool needs_no_exchange(PyObject* stream, c10::Device device) {
+// Does what the original would for `stream`, which is NULL where the caller gave none. False where
+// only the original knows what that is.
+bool order_streams(const MethodCall& call, PyObject* stream, c10::Device device) {
   if (device.is_cpu()) return !py::detail::is_given(stream);
   if (!device.is_cuda() || Devices::count(c10::kCUDA) == 0 ||
       c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice() != device) {
     return false;
   }
-  const DLDevice gpu = Devices::to_dlpack(device);
+  if (stream == nullptr) stream = PyTuple_GET_ITEM(call.method.state, kKeywordCount);
+  if (stream == Py_None && !compat::kNoStreamIsTheDefault) return true;
+  std::optional<void*> consumer;
   try {
-    const std::optional<void*> wanted = py::detail::read_stream(stream, gpu);
-    return !wanted || *wanted == current_stream(gpu);
+    consumer = py::detail::read_stream(stream, Devices::to_dlpack(device));
   } catch (const std::exception&) {
     return false;  // the original words the error
   }
+  const bool is_per_thread = consumer == reinterpret_cast<void*>(2);
+  return !consumer || (!is_per_thread && order_after_current(device, *consumer));
 }
 
 // Lets the original check and order the stream, on an empty tensor of a dtype that it knows.
@@ -81,14 +91,9 @@ DLX_NOINLINE void exchange_streams(const MethodCall& call) {
   const py::Ref stand_in = to_python(tensor_on(std::move(storage), empty, c10::kByte));
   std::vector<PyObject*> args = call.arguments();
   args[0] = stand_in.get();
-  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the state changes below
-  const at::impl::PythonTorchFunctionTLS before = at::impl::PythonTorchFunctionTLS::get_state();
   // A mode has seen this call already, or was to skip it.
-  at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED);
-  PyObject* capsule =
-      PyObject_Vectorcall(call.method.original, args.data(), call.count(), call.keywords);
-  at::impl::PythonTorchFunctionTLS::set_state(before);
-  py::checked(capsule);
+  const NoTorchFunction unseen;
+  call.original(args);
 }
 
 // Inside a catch block. Where torch refuses too, its error stands. It is not asked to copy, since
@@ -103,54 +108,97 @@ DLX_NOINLINE void exchange_streams(const MethodCall& call) {
       args[at] = Py_None;
     }
   }
-  py::checked(PyObject_Vectorcall(call.method.original, args.data(), call.count(), call.keywords));
+  call.original(args);
   throw;
 }
 
+// For a request that copies, or that is not valid.
 DLX_NOINLINE py::Ref delegate(const MethodCall& call, const ExportRequest& request) {
+  PyObject* copy = request.values[kCopy];
+  const bool copies = copy == Py_True || (request.moves && copy != Py_False);
+  std::vector<PyObject*> args = call.arguments();
+  py::Ref resolved;
   try {
+    if (copies) resolved = resolve_values(args[0]);
+    if (resolved) args[0] = resolved.get();
     DLTensor unused;
-    Describer::describe(call.args[0], unused,
-                        request.values[kCopy] == Py_True ? Access::kCopy : Access::kRead);
+    Describer::describe(args[0], unused, Access::kRead);
   } catch (const dlx::Error&) {
     refuse_after_original(call);
   }
-  return call.original();
+  try {
+    return call.original(args);
+  } catch (const py::PythonError& error) {
+    if (!request.moves || copy != Py_False || !error.matches(PyExc_ValueError)) throw;
+  }
+  raise_error("CopyNeededError", "cannot move the tensor from " + unwrap(args[0]).device().str() +
+                                     " to dl_device with copy=False; pass copy=None or copy=True");
+}
+
+// Where torch's own capsules do, the last axes get the stride 1 if they have one element. Some
+// consumers know a contiguous array by that.
+void rewrite_unused_strides(const DLTensor& exported) {
+  for (int32_t axis = exported.ndim - 1; axis >= 0 && exported.shape[axis] < 2; --axis) {
+    exported.strides[axis] = 1;
+  }
+}
+
+DLX_INLINE dlx::Tensor export_as_requested(const MethodCall& call, const ExportRequest& request) {
+  try {
+    const Access access = request.values[kReadOnly] == Py_True ? Access::kRead : Access::kWrite;
+    dlx::Tensor exported = export_tensor(call.args[0], access, request.format);
+    if constexpr (compat::kRewritesStrides) rewrite_unused_strides(exported.view().raw());
+    return exported;
+  } catch (const dlx::Error&) {
+    refuse_after_original(call);
+  }
+}
+
+// Empty where torch has a route of its own (XLA), or an answer of its own: a refusal for the meta
+// device, and for a FakeTensor a warning.
+DLX_INLINE std::optional<c10::Device> device_to_export_from(const at::Tensor& tensor) {
+  if (DLX_UNLIKELY(!tensor.defined())) return std::nullopt;
+  const c10::StorageImpl* storage = storage_of(*tensor.unsafeGetTensorImpl());
+  const c10::Device device = storage != nullptr ? storage->device() : tensor.device();
+  if (!device.is_cpu() && !Devices::dlpack_type(device.type())) return std::nullopt;
+  return device;
 }
 
 py::Ref dlpack(const MethodCall& call) {
   if (!call.is_direct()) return call.original();
-  PyObject* self = call.args[0];
-  const at::Tensor& tensor = unwrap(self);
-  const c10::Device device = tensor.defined() ? tensor.device() : c10::Device(c10::kMeta);
-  // Torch refuses these, or has a route of its own (XLA).
-  if (tensor.requires_grad() || tensor.is_conj() ||
-      (!device.is_cpu() && !Devices::dlpack_type(device.type()))) {
-    return call.original();
-  }
-  const ExportRequest request = read_request(call, device);
+  const at::Tensor& tensor = unwrap(call.args[0]);
+  const std::optional<c10::Device> device = device_to_export_from(tensor);
+  if (!device || tensor.requires_grad() || tensor.is_conj()) return call.original();
+  const ExportRequest request = read_request(call, *device);
   if (DLX_UNLIKELY(!request.is_plain)) return delegate(call, request);
-  dlx::Tensor exported;
-  try {
-    const Access access = request.values[kReadOnly] == Py_True ? Access::kRead : Access::kWrite;
-    exported = export_tensor(self, access, request.format);
-  } catch (const dlx::Error&) {
-    refuse_after_original(call);
-  }
-  if (DLX_UNLIKELY(!needs_no_exchange(request.values[kStream], device))) {
-    // A FakeTensor has no storage to stand on.
-    if (tensor.storage().device() == device) {
-      exchange_streams(call);
-    } else {
-      call.original();
-    }
-  }
+  dlx::Tensor exported = export_as_requested(call, request);
+  if (DLX_UNLIKELY(!order_streams(call, request.values[kStream], *device))) exchange_streams(call);
   return MethodCall::answer(py::to_capsule(std::move(exported), request.format));
 }
 
-PyObject* call_dlpack(PyObject* method, PyObject* const* args, size_t count, PyObject* keywords) {
-  return py::guard(
-      [&] { return dlpack({*reinterpret_cast<NativeMethod*>(method), args, count, keywords}); });
+py::Ref legacy_to_dlpack(const MethodCall& call) {
+  if (call.count() == 0 || !is_tensor(call.args[0])) return call.original();
+  const std::optional<c10::Device> device = device_to_export_from(unwrap(call.args[0]));
+  if (!device) return call.original();
+  if (call.count() != 1 || call.keywords != nullptr) {
+    return delegate(call, read_request(call, *device));
+  }
+  return py::to_capsule(export_as_requested(call, {}), dlx::Format::kLegacy);
+}
+
+// The state of either function. `parameters` holds the names that the original takes.
+py::Ref describe_keywords(PyObject* parameters, PyObject* default_stream) {
+  const char* const names[kKeywordCount] = {"stream", "max_version", "dl_device", "copy",
+                                            "read_only"};
+  py::Ref state = py::checked(PyTuple_New(kKeywordCount + 1));
+  for (int at = 0; at < kKeywordCount; ++at) {
+    const py::Ref name = py::checked(PyUnicode_InternFromString(names[at]));
+    const int known = PySequence_Contains(parameters, name.get());
+    if (known < 0) throw py::PythonError();
+    PyTuple_SET_ITEM(state.get(), at, Py_NewRef(known != 0 ? name.get() : Py_None));
+  }
+  PyTuple_SET_ITEM(state.get(), kKeywordCount, Py_NewRef(default_stream));
+  return state;
 }
 
 }  // namespace
@@ -158,18 +206,19 @@ PyObject* call_dlpack(PyObject* method, PyObject* const* args, size_t count, PyO
 PyObject* dlpack_method(PyObject* /*self*/, PyObject* args) {
   PyObject* original = nullptr;
   PyObject* parameters = nullptr;
-  if (PyArg_ParseTuple(args, "OO", &original, &parameters) == 0) return nullptr;
+  PyObject* default_stream = Py_None;
+  if (PyArg_ParseTuple(args, "OO|O", &original, &parameters, &default_stream) == 0) return nullptr;
   return py::guard([&] {
-    const char* const names[kKeywordCount] = {"stream", "max_version", "dl_device", "copy",
-                                              "read_only"};
-    py::Ref offered = py::checked(PyTuple_New(kKeywordCount));
-    for (int at = 0; at < kKeywordCount; ++at) {
-      const py::Ref name = py::checked(PyUnicode_InternFromString(names[at]));
-      const int known = PySequence_Contains(parameters, name.get());
-      if (known < 0) throw py::PythonError();
-      PyTuple_SET_ITEM(offered.get(), at, Py_NewRef(known != 0 ? name.get() : Py_None));
-    }
-    return NativeMethod::create(call_dlpack, original, std::move(offered));
+    return NativeMethod::create(NativeMethod::Kind::kMethod, guarded<dlpack>, original,
+                                describe_keywords(parameters, default_stream));
+  });
+}
+
+PyObject* legacy_to_dlpack_function(PyObject* /*self*/, PyObject* original) {
+  return py::guard([&] {
+    const py::Ref parameters = py::checked(Py_BuildValue("(ss)", "dl_device", "copy"));
+    return NativeMethod::create(NativeMethod::Kind::kFunction, guarded<legacy_to_dlpack>, original,
+                                describe_keywords(parameters.get(), Py_None));
   });
 }
 

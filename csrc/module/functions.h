@@ -10,6 +10,7 @@ PyObject* to_dlpack(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
 
 PyObject* dlpack_method(PyObject* self, PyObject* args);
 PyObject* dlpack_device_method(PyObject* self, PyObject* original);
+PyObject* legacy_to_dlpack_function(PyObject* self, PyObject* original);
 
 PyObject* self_test(PyObject* self, PyObject* unused);
 

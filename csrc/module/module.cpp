@@ -4,6 +4,7 @@
 
 #include "../torch/stream.h"
 #include "../torch/table.h"
+#include "native_method.h"
 
 // The build defines it; the loader looks for it in the file before loading.
 #ifndef TORCH_DLPACK_EXT_KEY
@@ -16,11 +17,11 @@ namespace {
 using dlx::python::as_method;
 
 constexpr const char* kFromDLPackDoc =
-    "from_dlpack(obj, /, *, device=None, copy=None, require_contiguous=False, "
+    "from_dlpack(ext_tensor, *, device=None, copy=None, require_contiguous=False, "
     "require_alignment=0)\n--\n\n"
     "Return a torch.Tensor on the memory of any DLPack producer or capsule.\n\n"
-    "It is a copy where copy is True, or where copy is None and the device or a negative\n"
-    "stride needs one. An unmet requirement raises BufferError.";
+    "It is a copy where copy is True, or where copy is None and the device, a negative\n"
+    "stride or misaligned data needs one. An unmet requirement raises BufferError.";
 
 constexpr const char* kToDLPackDoc =
     "to_dlpack(tensor, /, *, versioned=True, read_only=False)\n--\n\n"
@@ -35,6 +36,7 @@ PyMethodDef module_methods[] = {
     {"to_dlpack", as_method(to_dlpack), METH_FASTCALL | METH_KEYWORDS, kToDLPackDoc},
     {"dlpack_method", dlpack_method, METH_VARARGS, nullptr},
     {"dlpack_device_method", dlpack_device_method, METH_O, nullptr},
+    {"legacy_to_dlpack_function", legacy_to_dlpack_function, METH_O, nullptr},
     {"self_test", self_test, METH_NOARGS, nullptr},
     {"resolves_gpu_stream", has_gpu_stream, METH_NOARGS, nullptr},
     {"call_slot", call_slot, METH_VARARGS, nullptr},
@@ -42,9 +44,26 @@ PyMethodDef module_methods[] = {
     {"counting_deleter", counting_deleter, METH_NOARGS, nullptr},
     {}};
 
+// Dynamo warns about a built-in function that it does not know, and passes over any other callable.
+template <PyObject* (*kFunction)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*)>
+void hide_from_dynamo(PyObject* module, const char* name) {
+  const vectorcallfunc call = [](PyObject*, PyObject* const* args, size_t count, PyObject* names) {
+    return kFunction(nullptr, args, PyVectorcall_NARGS(count), names);
+  };
+  const auto builtin = dlx::python::checked(PyObject_GetAttrString(module, name));
+  const auto function =
+      NativeMethod::create(NativeMethod::Kind::kFunction, call, builtin.get(), {});
+  const auto tools = dlx::python::checked(PyImport_ImportModule("functools"));
+  dlx::python::checked(
+      PyObject_CallMethod(tools.get(), "update_wrapper", "OO", function.get(), builtin.get()));
+  if (PyObject_SetAttrString(module, name, function.get()) != 0) throw dlx::python::PythonError();
+}
+
 int fill_module(PyObject* module) {
   try {
     initialize();
+    hide_from_dynamo<from_dlpack>(module, "from_dlpack");
+    hide_from_dynamo<to_dlpack>(module, "to_dlpack");
     void* address = const_cast<DLPackExchangeAPI*>(table().raw());
     const auto number = dlx::python::checked(PyLong_FromVoidPtr(address));
     const auto capsule = dlx::python::checked(

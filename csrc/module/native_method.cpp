@@ -13,6 +13,7 @@ NativeMethod& as_native(PyObject* self) { return *reinterpret_cast<NativeMethod*
 
 void destroy_method(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
+  PyObject_ClearWeakRefs(self);
   Py_XDECREF(as_native(self).original);
   Py_XDECREF(as_native(self).attributes);
   Py_XDECREF(as_native(self).state);
@@ -29,37 +30,51 @@ PyObject* compare_method(PyObject* self, PyObject* other, int operation) {
   return PyObject_RichCompare(as_native(self).original, other, operation);
 }
 
+// Such as __code__ and __kwdefaults__, which `inspect` reads.
+PyObject* get_attribute(PyObject* self, PyObject* name) {
+  PyObject* value = PyObject_GenericGetAttr(self, name);
+  if (value != nullptr || PyErr_ExceptionMatches(PyExc_AttributeError) == 0) return value;
+  PyErr_Clear();
+  return PyObject_GetAttr(as_native(self).original, name);
+}
+
 Py_hash_t hash_method(PyObject* self) { return PyObject_Hash(as_native(self).original); }
 
 // Pickled by name, as a function is.
 PyObject* reduce_method(PyObject* self, PyObject* /*unused*/) {
-  return PyObject_GetAttrString(as_native(self).original, "__qualname__");
+  return PyObject_GetAttrString(self, "__qualname__");
 }
 
-PyTypeObject* method_type() {
+PyTypeObject* method_type(NativeMethod::Kind kind) {
+  const bool binds = kind == NativeMethod::Kind::kMethod;
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(NativeMethod, call), READONLY, nullptr},
       {"__dictoffset__", T_PYSSIZET, offsetof(NativeMethod, attributes), READONLY, nullptr},
+      {"__weaklistoffset__", T_PYSSIZET, offsetof(NativeMethod, weak_references), READONLY,
+       nullptr},
       {}};
   static PyGetSetDef properties[] = {
       {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
   static PyMethodDef methods[] = {{"__reduce__", reduce_method, METH_NOARGS, nullptr}, {}};
-  static std::atomic<PyObject*> type{nullptr};
+  static std::atomic<PyObject*> types[2];
+  std::atomic<PyObject*>& type = types[binds ? 1 : 0];
   if (type.load() == nullptr) {
     PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy_method)},
                            {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
-                           {Py_tp_descr_get, reinterpret_cast<void*>(bind_method)},
+                           {Py_tp_getattro, reinterpret_cast<void*>(get_attribute)},
                            {Py_tp_richcompare, reinterpret_cast<void*>(compare_method)},
                            {Py_tp_hash, reinterpret_cast<void*>(hash_method)},
                            {Py_tp_members, members},
                            {Py_tp_getset, properties},
                            {Py_tp_methods, methods},
+                           {binds ? Py_tp_descr_get : 0, reinterpret_cast<void*>(bind_method)},
                            {}};
-    PyType_Spec spec{"torch_dlpack_ext.native_method", sizeof(NativeMethod), 0,
-                     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL |
-                         Py_TPFLAGS_METHOD_DESCRIPTOR | Py_TPFLAGS_IMMUTABLETYPE |
+    PyType_Spec spec{binds ? "torch_dlpack_ext.native_method" : "torch_dlpack_ext.native_function",
+                     sizeof(NativeMethod), 0,
+                     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE |
                          Py_TPFLAGS_DISALLOW_INSTANTIATION,
                      slots};
+    if (binds) spec.flags |= Py_TPFLAGS_METHOD_DESCRIPTOR;
     type.store(dlx::python::checked(PyType_FromSpec(&spec)).release());
   }
   return reinterpret_cast<PyTypeObject*>(type.load());
@@ -79,9 +94,9 @@ DLX_NOINLINE bool has_torch_function(PyObject* tensor) {
 
 }  // namespace
 
-dlx::python::Ref NativeMethod::create(vectorcallfunc call, PyObject* original,
+dlx::python::Ref NativeMethod::create(Kind kind, vectorcallfunc call, PyObject* original,
                                       dlx::python::Ref state) {
-  auto self = dlx::python::checked(PyType_GenericAlloc(method_type(), 0));
+  auto self = dlx::python::checked(PyType_GenericAlloc(method_type(kind), 0));
   as_native(self.get()).call = call;
   as_native(self.get()).original = Py_NewRef(original);
   as_native(self.get()).state = state.release();

@@ -1,61 +1,130 @@
-// Shows, before the table is attached, that this library and the running torch agree on layouts.
+// Shows, before the table is attached, that this library and the running torch agree on all that
+// we read from a tensor or write to one. Torch's side is asked through Python, so that none of it
+// passes through the declarations that we compile.
 #include "functions.h"
 
+#include <complex>
 #include <cstdint>
+#include <utility>
 
 #include <dlx/python/guard.h>
 
+#include "../torch/aten_path.h"
 #include "../torch/describe.h"
 #include "../torch/import.h"
 #include "../torch/table.h"
+#include "../torch/torch_function.h"
 
 namespace torch_dlpack_ext::binding {
 namespace {
+
+namespace py = dlx::python;
 
 void expect(bool holds, const char* what) {
   if (!holds) dlx::fail(dlx::ErrorKind::kRuntime, "self-test: torch disagrees about ", what);
 }
 
-// Modes may have been entered before the import; they must not see the test.
-class NoTorchFunction {
- public:
-  NoTorchFunction() { State::set_disabled_state(at::impl::ALL_DISABLED); }
-  NoTorchFunction(const NoTorchFunction&) = delete;
-  NoTorchFunction& operator=(const NoTorchFunction&) = delete;
-  ~NoTorchFunction() { State::set_disabled_state(before_); }
+template <class... Arguments>
+py::Ref call(const py::Ref& object, const char* method, const char* format = nullptr,
+             Arguments... arguments) {
+  return py::checked(PyObject_CallMethod(object.get(), method, format, arguments...));
+}
 
- private:
-  using State = at::impl::PythonTorchFunctionTLS;
-  at::impl::TorchFunctionDisabledState before_ = State::get_disabled_state();
-};
+template <class... Arguments>
+intptr_t ask(const py::Ref& object, const char* method, Arguments... arguments) {
+  const py::Ref answer = call(object, method, arguments...);
+  const auto number = reinterpret_cast<intptr_t>(PyLong_AsVoidPtr(answer.get()));
+  if (PyErr_Occurred() != nullptr) throw py::PythonError();
+  return number;
+}
 
-void run_self_test() {
-  using dlx::python::checked;
-  const NoTorchFunction unseen;
-  int64_t shape[] = {2, 3};
-  const dlx::Tensor memory =
-      table().allocate({nullptr, dlx::kCpu, 2, dlx::dtype_of<float>, shape, nullptr, 0});
+bool is_refused(const py::Ref& tensor) {
+  try {
+    table().borrow_no_sync(tensor.get());
+  } catch (const py::PythonError& error) {
+    return error.matches(PyExc_BufferError);
+  }
+  return false;
+}
+
+py::Ref new_tensor(DLDataType dtype) {
+  int64_t shape[] = {4, 6};
+  const dlx::Tensor memory = table().allocate({nullptr, dlx::kCpu, 2, dtype, shape, nullptr, 0});
   const at::Tensor tensor = alias(memory.valid_view());
-  const dlx::python::Ref object = to_python(tensor);
+  py::Ref object = to_python(tensor);
   // Compared before anything is read through it.
   expect(is_tensor(object.get()) && unwrap(object.get()).is_same(tensor), "the Python object");
+  expect(ask(object, "data_ptr") == static_cast<intptr_t>(memory.view().address()), "data");
+  expect(ask(object, "numel") == 24 && ask(object, "is_contiguous") == 1, "the shape");
+  return object;
+}
 
-  const auto ask = [&](const char* method) {
-    return PyLong_AsVoidPtr(checked(PyObject_CallMethod(object.get(), method, nullptr)).get());
-  };
-  const dlx::Tensor exported = table().export_no_sync(object.get());
-  const dlx::View view = exported.view();
-  expect(ask("data_ptr") == memory.view().raw().data && ask("data_ptr") == view.raw().data, "data");
-  expect(reinterpret_cast<intptr_t>(ask("numel")) == view.element_count(), "the shape");
-  expect(view.stride(0) == 3 && dlx::same(view.dtype(), dlx::dtype_of<float>), "strides or dtype");
+// The view is torch's making, and its round trip is ours.
+void test_layout() {
+  const py::Ref base = new_tensor(dlx::dtype_of<float>);
+  const py::Ref view = call(base, "as_strided", "(ii)(ii)i", 3, 2, 2, 7, 5);
+  const dlx::Tensor exported = table().export_no_sync(view.get());
+  const dlx::View seen = exported.view();
+  const py::Ref back = to_python(alias(exported.valid_view()));
+  for (const py::Ref& tensor : {view, back}) {
+    expect(ask(tensor, "data_ptr") == static_cast<intptr_t>(seen.address()) &&
+               ask(tensor, "storage_offset") == 5,
+           "the offset");
+    for (int axis = 0; axis < 2; ++axis) {
+      expect(ask(tensor, "size", "i", axis) == seen.size(axis), "the shape");
+      expect(ask(tensor, "stride", "i", axis) == seen.stride(axis), "strides");
+    }
+    expect(ask(tensor, "is_contiguous") == 0, "strides");
+  }
+  constexpr int kBytesOfView = (5 + 2 * 2 + 7 + 1) * sizeof(float);
+  const py::Ref storage = call(base, "untyped_storage");
+  for (const int missing : {0, 1}) {
+    call(storage, "resize_", "i", kBytesOfView - missing);
+    expect(is_refused(view) == (missing != 0), "the storage's size");
+  }
+}
+
+void test_dtypes(const py::Ref& torch) {
+  const std::pair<const char*, DLDataType> samples[] = {{"float32", dlx::dtype_of<float>},
+                                                        {"int64", dlx::dtype_of<int64_t>},
+                                                        {"bool", dlx::dtype_of<bool>},
+                                                        {"bfloat16", {kDLBfloat, 16, 1}}};
+  for (const auto& [name, dtype] : samples) {
+    const py::Ref tensor = new_tensor(dtype);
+    expect(py::checked(PyObject_GetAttrString(tensor.get(), "dtype")).get() ==
+                   py::checked(PyObject_GetAttrString(torch.get(), name)).get() &&
+               dlx::same(table().borrow_no_sync(tensor.get()).dtype(), dtype),
+           "a dtype");
+  }
+}
+
+void test_lazy_values(const py::Ref& torch) {
+  const py::Ref core = py::checked(PyObject_GetAttrString(torch.get(), "_C"));
+  const py::Ref tensor = new_tensor(dlx::dtype_of<std::complex<float>>);
+  for (const char* setter : {"_set_conj", "_set_neg"}) {
+    for (PyObject* bit : {Py_True, Py_False}) {
+      call(core, setter, "OO", tensor.get(), bit);
+      expect(is_refused(tensor) == (bit == Py_True), "the conjugate or negative bit");
+    }
+  }
+  const intptr_t shared = ask(tensor, "data_ptr");
+  const py::Ref clone = call(tensor, "_lazy_clone");
+  const auto written = static_cast<intptr_t>(table().borrow_no_sync(clone.get()).address());
+  expect(written != shared && written == ask(clone, "data_ptr"), "copy-on-write");
 }
 
 }  // namespace
 
 PyObject* self_test(PyObject* /*self*/, PyObject* /*unused*/) {
-  return dlx::python::guard([] {
-    run_self_test();
-    return dlx::python::Ref::share(Py_None);
+  return py::guard([] {
+    // Modes may have been entered before the import; they must not see the test.
+    const NoTorchFunction unseen;
+    const aten::PlainDispatch plain;
+    const py::Ref torch = py::checked(PyImport_ImportModule("torch"));
+    test_layout();
+    test_dtypes(torch);
+    test_lazy_values(torch);
+    return py::Ref::share(Py_None);
   });
 }
 

@@ -1,5 +1,6 @@
 #include "allocate.h"
 
+#include <ATen/Context.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -28,15 +29,21 @@ c10::Allocator* gpu_allocator(c10::Device device) {
   return known.load();
 }
 
-DLX_NOINLINE StoragePtr device_storage(const dlx::View& wanted, c10::ScalarType dtype,
-                                       int64_t bytes) {
+// Whether torch.empty fills its result, as it does in deterministic mode.
+DLX_INLINE bool fills_new_memory() {
+  static const at::Context& context = at::globalContext();
+  return DLX_UNLIKELY(context.deterministicAlgorithms()) &&
+         context.deterministicFillUninitializedMemory();
+}
+
+DLX_NOINLINE StoragePtr any_storage(const dlx::View& wanted, c10::ScalarType dtype, int64_t bytes) {
   const DLDeviceType type = wanted.device().device_type;
   if (type == kDLCUDAManaged) refuse("torch has no allocator for cuda_managed; ask for cuda");
   const bool pinned = dlx::is_host(type) && type != kDLCPU;
   // Pinned memory needs the GPU that it is pinned for.
   if (pinned) Devices::to_torch({type == kDLCUDAHost ? kDLCUDA : kDLROCM, 0});
   const c10::Device device = Devices::to_torch(wanted.device());
-  if (device.is_cuda() && Devices::is_tuned(c10::kCUDA)) {
+  if (device.is_cuda() && Devices::is_tuned(c10::kCUDA) && !fills_new_memory()) {
     c10::Allocator* allocator = gpu_allocator(device);
     const c10::DeviceGuard on_device(device);
     return storage_from(allocator, bytes);
@@ -55,9 +62,9 @@ dlx::Tensor allocate(const DLTensor& prototype) {
   const bool on_cpu = prototype.device.device_type == kDLCPU;
   try {
     dlx::Builder<StorageHold, BlockPool> builder(
-        StorageHold(on_cpu && Devices::is_tuned(c10::kCPU)
+        StorageHold(on_cpu && Devices::is_tuned(c10::kCPU) && !fills_new_memory()
                         ? storage_from(c10::GetCPUAllocator(), bytes)
-                        : device_storage(dlx::View(prototype), dtype, bytes)),
+                        : any_storage(dlx::View(prototype), dtype, bytes)),
         prototype.ndim);
     return builder.data(bytes == 0 ? nullptr : builder.owner().storage()->mutable_data())
         .dtype(prototype.dtype)

@@ -7,7 +7,8 @@
 
 namespace torch_dlpack_ext {
 
-// Uninitialised and contiguous, on the device's current stream. Needs no GIL.
+// Contiguous, on the device's current stream, and filled only where torch.empty fills. Needs no
+// GIL.
 dlx::Tensor allocate(const DLTensor& prototype);
 
 }  // namespace torch_dlpack_ext

@@ -1,80 +1,69 @@
 #include "block_pool.h"
 
-#include <mutex>
+#include <cstdlib>
+#include <iterator>
 #include <new>
-#include <thread>
-
-#ifndef _WIN32
-#include <pthread.h>
-#endif
 
 namespace torch_dlpack_ext {
 namespace {
 
-// Precedes each heap block, so that listing it takes no second allocation.
-struct alignas(16) Link {
-  Link* next;
-  Link* previous;
-};
+// One bit for each address at which a heap block can start. A lookup is two loads however many
+// blocks there are, and takes no lock. Only the pages of a region's map that are written to use
+// memory.
+constexpr int kAddressBits = 48;
+constexpr int kRegionBits = 30;
+constexpr uintptr_t kGrain = 16;
+constexpr size_t kWordsPerRegion = (size_t{1} << kRegionBits) / kGrain / 64;
+static_assert(__STDCPP_DEFAULT_NEW_ALIGNMENT__ % kGrain == 0);
 
-// A spin lock has no destructor, so it still works for a deleter that runs after exit().
-struct ListLock {
-  void lock() noexcept {
-    while (held.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
-  }
-  void unlock() noexcept { held.store(false, std::memory_order_release); }
+using Word = std::atomic<uint64_t>;
+std::atomic<Word*> regions[size_t{1} << (kAddressBits - kRegionBits)];
 
-  std::atomic<bool> held{false};
-};
+std::atomic<Word*>& region_of(uintptr_t address) noexcept {
+  return regions[(address >> kRegionBits) % std::size(regions)];
+}
 
-constexpr int kBucketBits = 16;
-std::atomic<Link*> buckets[1 << kBucketBits];
-ListLock list_lock;
+Word& word_of(Word* region, uintptr_t address) noexcept {
+  return region[address / kGrain / 64 % kWordsPerRegion];
+}
 
-#ifndef _WIN32
-// A child must not inherit the lock from a thread that it does not have.
-[[maybe_unused]] const int fork_handlers = pthread_atfork(
-    [] { list_lock.lock(); }, [] { list_lock.unlock(); }, [] { list_lock.unlock(); });
-#endif
+uint64_t bit_of(uintptr_t address) noexcept { return uint64_t{1} << (address / kGrain % 64); }
 
-std::atomic<Link*>& bucket_of(uintptr_t block) noexcept {
-  return buckets[(block * uint64_t{0x9E3779B97F4A7C15}) >> (64 - kBucketBits)];
+// Never freed. NULL where memory has run out.
+Word* map_region(std::atomic<Word*>& slot) noexcept {
+  Word* known = slot.load(std::memory_order_acquire);
+  if (known != nullptr) return known;
+  auto* made = static_cast<Word*>(std::calloc(kWordsPerRegion, sizeof(Word)));
+  if (made == nullptr || slot.compare_exchange_strong(known, made)) return made;
+  std::free(made);
+  return known;
 }
 
 }  // namespace
 
 void* BlockPool::allocate_listed(size_t bytes) {
-  auto* link = static_cast<Link*>(::operator new(sizeof(Link) + bytes));
-  std::atomic<Link*>& head = bucket_of(reinterpret_cast<uintptr_t>(link + 1));
-  const std::scoped_lock locked(list_lock);
-  new (link) Link{head.load(std::memory_order_relaxed), nullptr};
-  if (link->next != nullptr) link->next->previous = link;
-  head.store(link, std::memory_order_relaxed);
-  return link + 1;
+  void* block = ::operator new(bytes);
+  const auto address = reinterpret_cast<uintptr_t>(block);
+  Word* region = map_region(region_of(address));
+  if (region == nullptr) {
+    ::operator delete(block);
+    throw std::bad_alloc();
+  }
+  word_of(region, address).fetch_or(bit_of(address), std::memory_order_release);
+  return block;
 }
 
 void BlockPool::deallocate_listed(void* block) noexcept {
-  Link* link = static_cast<Link*>(block) - 1;
-  {
-    const std::scoped_lock locked(list_lock);
-    if (link->next != nullptr) link->next->previous = link->previous;
-    if (link->previous != nullptr) {
-      link->previous->next = link->next;
-    } else {
-      bucket_of(reinterpret_cast<uintptr_t>(block)).store(link->next, std::memory_order_relaxed);
-    }
-  }
-  ::operator delete(link);
+  const auto address = reinterpret_cast<uintptr_t>(block);
+  word_of(region_of(address).load(std::memory_order_acquire), address)
+      .fetch_and(~bit_of(address), std::memory_order_release);
+  ::operator delete(block);
 }
 
 bool BlockPool::is_listed(uintptr_t address) noexcept {
-  const std::atomic<Link*>& head = bucket_of(address);
-  if (head.load(std::memory_order_relaxed) == nullptr) return false;
-  const std::scoped_lock locked(list_lock);
-  for (const Link* link = head.load(std::memory_order_relaxed); link; link = link->next) {
-    if (reinterpret_cast<uintptr_t>(link + 1) == address) return true;
-  }
-  return false;
+  Word* region = region_of(address).load(std::memory_order_acquire);
+  return region != nullptr && address % kGrain == 0 &&
+         (word_of(region, address).load(std::memory_order_acquire) & bit_of(address)) != 0;
 }
 
 }  // namespace torch_dlpack_ext

@@ -36,7 +36,17 @@ TORCH_API DLManagedTensor* toDLPack(const Tensor& src);
 TORCH_API Tensor fromDLPack(DLManagedTensor* src, std::function<void(void*)> deleter);
 }  // namespace at
 
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();  // -1 outside a backward pass
+}  // namespace torch::autograd
+
 namespace torch_dlpack_ext::compat {
+
+// Whether torch's own capsules give an axis of one element the stride 1.
+inline constexpr bool kRewritesStrides = !TORCH_AT_LEAST(2, 10);
+
+// Whether __dlpack__(stream=None) makes the default stream wait.
+inline constexpr bool kNoStreamIsTheDefault = TORCH_AT_LEAST(2, 9);
 
 // How a Python tensor begins.
 struct TensorObject {
@@ -81,6 +91,16 @@ DLX_INLINE bool release_may_enter_python(const c10::intrusive_ptr<c10::StorageIm
 #else
   return storage.use_count() == 1 && storage->pyobj_slot()->owns_pyobj();
 #endif
+}
+
+// The references to a storage, but for that of a Python object which only the storage keeps alive.
+inline size_t count_users(c10::StorageImpl& storage) {
+  const size_t references = c10::raw::intrusive_ptr::use_count(&storage);
+#if TORCH_AT_LEAST(2, 10)
+  PyObject* object = storage.pyobj_slot()->load_pyobj();
+  if (object != nullptr && Py_REFCNT(object) == 1) return references - 1;
+#endif
+  return references;
 }
 
 // The device_id that ATen gives an XPU device.

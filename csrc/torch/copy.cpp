@@ -4,13 +4,16 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 
 #include <dlx/python/lifetime.h>
 
 #include "aten_path.h"
+#include "describe.h"
 #include "dtypes.h"
 #include "errors.h"
 #include "import.h"
+#include "torch_function.h"
 
 namespace torch_dlpack_ext {
 namespace {
@@ -45,42 +48,78 @@ at::Tensor alias_as_words(const dlx::ValidView& source, c10::DimVector& reversed
   if (dlx::has_opaque_data(words.device.device_type)) {
     words.byte_offset -= before;
   } else {
-    words.data = static_cast<char*>(words.data) + words.byte_offset - before;
+    words.data = reinterpret_cast<void*>(source.address() - before);
     words.byte_offset = 0;
   }
   return alias(dlx::ValidView(words));
 }
 
+// An uninitialised tensor of the shape and dtype of `like`, on a multiple of `alignment` bytes.
+at::Tensor empty_aligned(const at::Tensor& like, c10::Device device, int64_t alignment) {
+  const auto gap = [alignment](const at::Tensor& tensor) {
+    const auto start = reinterpret_cast<uintptr_t>(tensor.storage().data());
+    return static_cast<int64_t>((alignment - start % alignment) % alignment);
+  };
+  if (at::Tensor exact = aten::empty(like.sizes(), like.scalar_type(), device); gap(exact) == 0) {
+    return exact;
+  }
+  const at::Tensor padded =
+      aten::empty({like.numel() + alignment / like.element_size()}, like.scalar_type(), device);
+  return padded.narrow(0, gap(padded) / like.element_size(), like.numel()).view(like.sizes());
+}
+
 }  // namespace
 
-at::Tensor copy_tensor(const dlx::ValidView& source, c10::Device target, bool source_is_tensor) {
+at::Tensor copy_tensor(const dlx::ValidView& source, c10::Device target, size_t alignment,
+                       bool source_is_tensor) {
   const c10::ScalarType dtype = DTypes::to_torch(source.dtype(), source.flags());
+  const int64_t itemsize = DTypes::of(dtype).itemsize;
   DLTensor layout = source.raw();
   layout.strides = nullptr;
   try {
-    at::Tensor words;
+    at::Tensor copy;
     if (source.footprint().elements == 0) {
-      words = aten::empty({0}, c10::kByte, target);
+      copy = aten::empty({0}, c10::kByte, target);
     } else {
       c10::DimVector reversed;
-      words = alias_as_words(source, reversed);
+      at::Tensor words = alias_as_words(source, reversed);
       const c10::Device origin = words.device();
       const dlx::python::detail::GilRelease unlocked;
       const aten::PlainDispatch plain;
       if (!reversed.empty()) words = words.flip(reversed);
-      words = words
-                  .to(target, words.scalar_type(), /*non_blocking=*/false,
-                      /*copy=*/reversed.empty(), c10::MemoryFormat::Contiguous)
-                  .contiguous();
+      copy = empty_aligned(
+          words, target, std::lcm(std::max<int64_t>(static_cast<int64_t>(alignment), 1), itemsize));
+      copy.copy_(words);
       // A foreign producer may reuse its memory at once, on a stream that does not wait for ours.
       if (origin.is_cuda() && !source_is_tensor) {
         c10::impl::getDeviceGuardImpl(origin.type())->getStream(origin).synchronize();
       }
     }
-    return tensor_on(StoragePtr::reclaim_copy(words.storage().unsafeGetStorageImpl()), layout,
-                     dtype);
+    return tensor_on(StoragePtr::reclaim_copy(copy.storage().unsafeGetStorageImpl()), layout, dtype,
+                     copy.storage_offset() * copy.element_size() / itemsize);
   } catch (...) {
-    rethrow_as(dlx::ErrorKind::kBuffer, "copy the tensor");
+    rethrow_as_refusal("copy the tensor");
+  }
+}
+
+dlx::python::Ref resolve_values(PyObject* object) {
+  const at::Tensor& tensor = unwrap(object);
+  if (c10::StorageImpl* storage = storage_of(*tensor.unsafeGetTensorImpl());
+      tensor.unsafeGetTensorImpl()->is_python_dispatch() && storage != nullptr &&
+      readable_data(*storage) == nullptr) {
+    const NoTorchFunction unseen;
+    return dlx::python::checked(PyObject_CallMethod(object, "clone", nullptr));
+  }
+  if (!tensor._is_zerotensor()) {
+    if (!tensor.is_conj() && !tensor.is_neg()) return {};
+    DLTensor unused;
+    Describer::describe(object, unused, Access::kCopy);  // torch would read past a short storage
+  }
+  try {
+    const aten::PlainDispatch plain;
+    return to_python(tensor.clone(c10::MemoryFormat::Contiguous));
+  } catch (...) {
+    rethrow_as_refusal("copy the tensor");
   }
 }
 

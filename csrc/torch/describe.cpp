@@ -56,6 +56,15 @@ uint64_t key_named(std::string_view name) {
   refuse("the tensor is not a plain dense one: ", c10::toString(impl.key_set()), "; pass clone()");
 }
 
+[[noreturn]] DLX_COLD void refuse_without_storage(const c10::TensorImpl& impl) {
+  try {
+    impl.storage();
+  } catch (...) {
+    rethrow_as_stale();
+  }
+  refuse("the tensor has no storage; pass one that holds data");
+}
+
 bool is_python_fake(PyObject* object) {
   using dlx::python::checked;
   const auto module = checked(PyImport_ImportModule("torch._subclasses.fake_tensor"));
@@ -102,7 +111,7 @@ c10::StorageImpl* Describer::describe(PyObject* object, DLTensor& out, Access ac
   try {
     return describe_tensor(object, out, access);
   } catch (...) {
-    rethrow_as(dlx::ErrorKind::kBuffer, "give the tensor's memory");
+    rethrow_as_refusal("give the tensor's memory");
   }
 }
 
@@ -116,7 +125,8 @@ c10::StorageImpl* Describer::describe_tensor(PyObject* object, DLTensor& out, Ac
   if (const uint64_t keys = bits(impl.key_set()) & ~allowed) refuse_keys(impl, keys);
 
   c10::StorageImpl* storage = storage_of(impl);
-  if (storage == nullptr) refuse("the tensor has no storage; pass one that holds data");
+  if (storage == nullptr) refuse_without_storage(impl);
+  readable_data(*storage);
   const bool on_meta = storage->device_type() == c10::kMeta;
   const bool fake = (bits(impl.key_set()) & fake_key) != 0 ||
                     (on_meta && impl.is_python_dispatch() && is_python_fake(object));

@@ -40,12 +40,22 @@ DLX_INLINE c10::StorageImpl* storage_of(const c10::TensorImpl& impl) noexcept {
   return impl.unsafe_storage().unsafeGetStorageImpl();
 }
 
+// Leaves a copy-on-write storage shared.
+DLX_INLINE const void* readable_data(const c10::StorageImpl& storage) {
+  try {
+    return storage.data();
+  } catch (...) {
+    rethrow_as_stale();
+  }
+}
+
 // Materialises a copy-on-write storage.
 DLX_INLINE void* writable_data(c10::StorageImpl& storage) {
   try {
     return storage.mutable_data();
   } catch (...) {
-    rethrow_as(dlx::ErrorKind::kBuffer, "give the tensor's memory");
+    readable_data(storage);  // tells a stale tensor from one that may only be read
+    rethrow_as_refusal("give the tensor's memory");
   }
 }
 
@@ -81,6 +91,11 @@ class Describer {
     set_layout(geometry, dtype, out);
     out.data = data;
     out.device = device.is_cpu() ? dlx::kCpu : DLDevice{Devices::gpu_type(), device.index()};
+  }
+
+  // Whether all that is special about the tensor is in its Python class, autograd or autocast.
+  DLX_INLINE static bool has_plain_keys(const c10::TensorImpl& impl, c10::DispatchKey backend) {
+    return (impl.key_set().raw_repr() & ~harmless_keys_) == c10::DispatchKeySet(backend).raw_repr();
   }
 
   // For any object. Returns the storage: NULL for a FakeTensor.

@@ -2,12 +2,14 @@
 
 #include <c10/util/Exception.h>
 
+#include <algorithm>
 #include <new>
-#include <string>
 
 namespace torch_dlpack_ext {
+namespace {
 
-void rethrow_as(dlx::ErrorKind kind, const char* action) {
+// Inside a catch block. Our own exceptions are thrown on.
+dlx::Error translate(dlx::ErrorKind kind, const char* action) {
   std::string cause;
   try {
     throw;
@@ -25,12 +27,36 @@ void rethrow_as(dlx::ErrorKind kind, const char* action) {
   } catch (const std::exception& error) {
     cause = error.what();
   }
-  cause = cause.substr(0, cause.find('\n'));
+  // Torch often gives the remedy on the last line.
+  std::replace(cause.begin(), cause.end(), '\n', ' ');
   // Only some allocators have an exception type for it.
   for (const char* sign : {"can't allocate memory", "not enough memory", "out of memory"}) {
     if (cause.find(sign) != std::string::npos) kind = dlx::ErrorKind::kMemory;
   }
-  dlx::fail(kind, "torch could not ", action, ": ", cause);
+  return {kind, std::string("torch could not ") + action + ": " + cause};
+}
+
+}  // namespace
+
+void rethrow_as(dlx::ErrorKind kind, const char* action) { throw translate(kind, action); }
+
+void rethrow_as_refusal(const char* action) {
+  const dlx::Error error = translate(dlx::ErrorKind::kBuffer, action);
+  if (error.kind() == dlx::ErrorKind::kMemory) raise_error("OutOfMemoryError", error.what());
+  throw dlx::Error(error);
+}
+
+void rethrow_as_stale() {
+  raise_error("StaleTensorError", translate(dlx::ErrorKind::kBuffer, "give the memory").what());
+}
+
+void raise_error(const char* name, const std::string& message) {
+  using dlx::python::checked;
+  const auto errors = checked(PyImport_ImportModule("_torch_dlpack_ext.errors"));
+  const auto text = checked(
+      PyUnicode_DecodeUTF8(message.data(), static_cast<Py_ssize_t>(message.size()), "replace"));
+  PyErr_SetObject(checked(PyObject_GetAttrString(errors.get(), name)).get(), text.get());
+  throw dlx::python::PythonError();
 }
 
 }  // namespace torch_dlpack_ext

@@ -4,18 +4,18 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/COW.h>
 
-#include "import.h"
+#include "source_cycles.h"
 
 namespace torch_dlpack_ext {
 namespace {
 
 bool owns_its_memory(c10::StorageImpl& storage) {
   const c10::DataPtr& memory = storage.data_ptr();
-  // torch.load and shared memory leave no allocator. A re-imported export already holds the
+  // torch.load and shared memory leave no allocator. A linked storage already holds the
   // source; holding this tensor too would grow a chain with every round trip.
   return has_torch_allocation(storage) || memory.get() == nullptr ||
          memory.get_deleter() == c10::GetCPUAllocator()->raw_deleter() ||
-         at::MapAllocator::fromDataPtr(memory) != nullptr || is_reimported_export(memory);
+         at::MapAllocator::fromDataPtr(memory) != nullptr || linked_hold(storage) != nullptr;
 }
 
 // A write to the source moves the source to new memory, so a reader needs a share of its own.
@@ -31,16 +31,21 @@ StoragePtr share_copy_on_write(c10::StorageImpl& storage, DLTensor& described) {
 
 // May point `described` at the memory that it holds.
 StorageHold hold(PyObject* object, c10::StorageImpl* storage, DLTensor& described, Access access) {
-  if (storage == nullptr) return StorageHold(StoragePtr());
+  if (storage == nullptr) return {};
+  if (const StorageHold* link = linked_hold(*storage); link && link->has_moved()) {
+    refuse_moved_storage();
+  }
   try {
     StoragePtr held =
         access != Access::kWrite && c10::impl::cow::is_cow_data_ptr(storage->data_ptr())
             ? share_copy_on_write(*storage, described)
             : StoragePtr::reclaim_copy(storage);
-    if (owns_its_memory(*storage)) return StorageHold(std::move(held));
-    return StorageHold(std::move(held), dlx::python::KeepAlive(object));
+    // Autograd takes over a gradient, and adds to it in place, unless the tensor itself is held.
+    if (owns_its_memory(*storage) && !is_in_backward()) return StorageHold(std::move(held));
+    watch_source_cycles();
+    return {std::move(held), object};
   } catch (...) {
-    rethrow_as(dlx::ErrorKind::kBuffer, "share the tensor's memory");
+    rethrow_as_refusal("share the tensor's memory");
   }
 }
 

@@ -6,6 +6,7 @@
 #include <dlx/tensor.h>
 
 #include "describe.h"
+#include "source_link.h"
 #include "storage_hold.h"
 
 namespace torch_dlpack_ext {
@@ -61,7 +62,7 @@ DLX_INLINE Block* export_tuned(const c10::TensorImpl& impl) {
 // kRead sets the read-only flag, and needs the versioned format.
 DLX_INLINE dlx::Tensor export_tensor(PyObject* object, Access access = Access::kWrite,
                                      dlx::Format format = dlx::Format::kVersioned) {
-  const c10::TensorImpl* impl = Describer::find_tuned(object);
+  const c10::TensorImpl* impl = is_in_backward() ? nullptr : Describer::find_tuned(object);
   Block* block = DLX_UNLIKELY(impl == nullptr || access != Access::kWrite ||
                               !has_torch_allocation(*storage_of(*impl)))
                      ? export_any(object, access)

@@ -9,6 +9,8 @@
 #include "dtypes.h"
 #include "errors.h"
 #include "fields.h"
+#include "flat_release.h"
+#include "source_link.h"
 
 namespace torch_dlpack_ext {
 namespace {
@@ -18,43 +20,44 @@ char awaiting_owner;
 
 template <class Managed>
 void delete_imported(void* managed) {
-  dlx::Tensor::adopt(static_cast<Managed*>(managed));
-}
-
-template <class Managed>
-bool holds_own(const c10::DataPtr& memory) noexcept {
-  const auto* managed = memory.cast_context<Managed>(delete_imported<Managed>);
-  return managed != nullptr && find_own(managed->dl_tensor) != nullptr;
+  release_flat([](void* owner) noexcept { dlx::Tensor::adopt(static_cast<Managed*>(owner)); },
+               managed);
 }
 
 c10::DataPtr unowned(void* data, c10::Device device) {
   return {data, &awaiting_owner, nullptr, device};
 }
 
-// One of our own on its original storage. Undefined where it needs a storage of its own.
+// How many bytes into the held storage a view with elements starts.
+DLX_INLINE uint64_t locate_in_storage(const dlx::ValidView& view, const StorageHold& hold) {
+  const c10::StorageImpl& storage = *hold.storage();
+  const uint64_t start = view.address() - reinterpret_cast<uintptr_t>(readable_data(storage));
+  const auto bytes = static_cast<uint64_t>(view.footprint().bytes_after);
+  if (DLX_UNLIKELY(hold.has_moved() || start > storage.nbytes() ||
+                   bytes > storage.nbytes() - start)) {
+    refuse_moved_storage();
+  }
+  return start;
+}
+
+// One of our own on its original storage. Undefined where it is imported as foreign memory is.
 at::Tensor restore(const dlx::ValidView& view, const StorageHold& hold, c10::ScalarType dtype) {
   const StoragePtr& storage = hold.storage();
-  // Only a new storage can keep the source, and with it the memory's real owner, alive.
-  if (!storage || hold.holds_source()) return {};
+  if (!storage) return {};
   if (view.footprint().elements == 0) {
     if (storage->nbytes() == 0) return tensor_on(storage, view.raw(), dtype);
-    if (!storage->resizable()) return {};
     // NULL data does not tell where the view began, and resize_() must not reach other elements.
     auto empty = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), 0,
                                                        c10::DataPtr(nullptr, storage->device()),
-                                                       storage->allocator(), /*resizable=*/true);
+                                                       storage->allocator(), storage->resizable());
     return tensor_on(std::move(empty), view.raw(), dtype);
   }
-  const uint64_t start = reinterpret_cast<uintptr_t>(view.raw().data) + view.raw().byte_offset -
-                         reinterpret_cast<uintptr_t>(storage->data());
-  const auto bytes = static_cast<uint64_t>(view.footprint().bytes_after);
-  if (DLX_UNLIKELY(start > storage->nbytes() || bytes > storage->nbytes() - start)) {
-    refuse(
-        "the exported memory is gone: its storage was resized or moved; export the tensor again");
-  }
+  const uint64_t start = locate_in_storage(view, hold);
   const uint32_t itemsize = DTypes::of(dtype).itemsize;
   if (DLX_UNLIKELY((start & (itemsize - 1)) != 0)) return {};
-  return tensor_on(storage, view.raw(), dtype, static_cast<int64_t>(start / itemsize));
+  const auto offset = static_cast<int64_t>(start / itemsize);
+  return tensor_on(DLX_UNLIKELY(hold.source() != nullptr) ? storage_for_result(hold) : storage,
+                   view.raw(), dtype, offset);
 }
 
 at::Tensor alias_through_aten(const dlx::ValidView& view, c10::Device device,
@@ -68,11 +71,11 @@ at::Tensor alias_through_aten(const dlx::ValidView& view, c10::Device device,
 
 }  // namespace
 
-int32_t find_reversed_axis(const DLTensor& tensor) noexcept {
-  for (int32_t axis = 0; tensor.strides != nullptr && axis < tensor.ndim; ++axis) {
-    if (DLX_UNLIKELY(tensor.strides[axis] < 0)) return axis;
+void check_not_moved(const dlx::ValidView& view) {
+  const StorageHold* hold = find_own(view.raw());
+  if (hold != nullptr && hold->storage() && view.footprint().elements != 0) {
+    locate_in_storage(view, *hold);
   }
-  return -1;
 }
 
 at::Tensor tensor_on(StoragePtr storage, const DLTensor& layout, c10::ScalarType dtype,
@@ -110,7 +113,7 @@ at::Tensor tensor_on(StoragePtr storage, const DLTensor& layout, c10::ScalarType
 
 at::Tensor alias(const dlx::ValidView& view) {
   const c10::ScalarType dtype = DTypes::to_torch(view.dtype(), view.flags());
-  if (const int32_t axis = find_reversed_axis(view.raw()); DLX_UNLIKELY(axis >= 0)) {
+  if (const int32_t axis = find_reversed_axis(view, /*unused_too=*/true); DLX_UNLIKELY(axis >= 0)) {
     refuse("stride ", view.raw().strides[axis], " on axis ", axis,
            " is negative, which torch cannot hold; pass a copy");
   }
@@ -119,6 +122,10 @@ at::Tensor alias(const dlx::ValidView& view) {
     if (!device.is_cpu()) Devices::start_backend(device.type());
     if (const StorageHold* hold = find_own(view.raw())) {
       if (at::Tensor own = restore(view, *hold, dtype); own.defined()) return own;
+    }
+    if (DLX_UNLIKELY(is_misaligned(view))) {
+      refuse("the data is not aligned to the ", DTypes::of(dtype).itemsize, " bytes of ",
+             dlx::to_string(view.dtype()), ", which crashes torch's kernels; pass a copy");
     }
     if (DLX_UNLIKELY(!Devices::is_tuned(device.type()))) {
       return alias_through_aten(view, device, dtype);
@@ -130,7 +137,7 @@ at::Tensor alias(const dlx::ValidView& view) {
                                               /*allocator=*/nullptr, /*resizable=*/false),
         view.raw(), dtype);
   } catch (...) {
-    rethrow_as(dlx::ErrorKind::kBuffer, "import the tensor");
+    rethrow_as_refusal("import the tensor");
   }
 }
 
@@ -155,10 +162,6 @@ void adopt(PyObject* object, dlx::Tensor source) noexcept {
                               delete_imported<DLManagedTensorVersioned>, memory.device())
                : c10::DataPtr(memory.get(), source.release_legacy(),
                               delete_imported<DLManagedTensor>, memory.device());
-}
-
-bool is_reimported_export(const c10::DataPtr& memory) noexcept {
-  return holds_own<DLManagedTensorVersioned>(memory) || holds_own<DLManagedTensor>(memory);
 }
 
 }  // namespace torch_dlpack_ext

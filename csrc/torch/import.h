@@ -24,10 +24,26 @@ dlx::python::Ref to_python(at::Tensor tensor);
 // Gives the Python tensor made from alias() the ownership of `source`.
 void adopt(PyObject* object, dlx::Tensor source) noexcept;
 
-// The first axis with a negative stride, else -1.
-int32_t find_reversed_axis(const DLTensor& tensor) noexcept;
+// Refuses an export of ours whose storage no longer has the memory that it describes.
+void check_not_moved(const dlx::ValidView& view);
 
-// Whether the memory was adopted from one of our own exports.
-bool is_reimported_export(const c10::DataPtr& memory) noexcept;
+// The first axis with a negative stride, else -1. A stride is unused where no element lies along
+// it.
+DLX_INLINE int32_t find_reversed_axis(const dlx::ValidView& view, bool unused_too) noexcept {
+  const dlx::Extents strides = view.strides();
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    if (DLX_UNLIKELY(strides[axis] < 0) &&
+        (unused_too || (view.shape()[axis] > 1 && view.footprint().elements != 0))) {
+      return static_cast<int32_t>(axis);
+    }
+  }
+  return -1;
+}
+
+// Whether torch's kernels would crash. A CPU loads anything but a 16-byte element from any address.
+DLX_INLINE bool is_misaligned(const dlx::ValidView& view) {
+  const auto bytes = static_cast<size_t>(dlx::element_bits(view.dtype()) / 8);
+  return (bytes == 16 || !dlx::is_host(view.device().device_type)) && !view.is_aligned(bytes);
+}
 
 }  // namespace torch_dlpack_ext

@@ -10,6 +10,9 @@
 #include <dlx/python/lifetime.h>
 
 #include "block_pool.h"
+#include "errors.h"
+#include "flat_release.h"
+#include "held_source.h"
 
 namespace torch_dlpack_ext {
 
@@ -19,34 +22,60 @@ using StoragePtr = c10::intrusive_ptr<c10::StorageImpl>;
 // its second reference takes the GIL. Destroyed on any thread, at any time.
 class StorageHold {
  public:
-  // `source` is for memory whose real owner may hang on the Python tensor.
-  DLX_INLINE explicit StorageHold(StoragePtr storage, dlx::python::KeepAlive source = {}) noexcept
-      : source_(std::move(source)), storage_(std::move(storage)) {}
+  StorageHold() noexcept = default;
+  DLX_INLINE explicit StorageHold(StoragePtr storage) noexcept
+      : storage_(std::move(storage)), base_(data_of(*storage_)) {}
   DLX_INLINE explicit StorageHold(c10::StorageImpl& storage) noexcept
-      : storage_(StoragePtr::reclaim_copy(&storage)) {}
-  StorageHold(StorageHold&&) noexcept = default;
+      : storage_(StoragePtr::reclaim_copy(&storage)), base_(data_of(storage)) {}
+  // Also holds the Python tensor. Needs the GIL.
+  StorageHold(StoragePtr storage, PyObject* source) : StorageHold(std::move(storage)) {
+    source_ = HeldSource::create(source);
+  }
+  StorageHold(StorageHold&& other) noexcept
+      : source_(std::exchange(other.source_, nullptr)),
+        storage_(std::move(other.storage_)),
+        base_(other.base_) {}
   DLX_INLINE ~StorageHold() {
-    if (storage_ && DLX_UNLIKELY(source_.get() != nullptr || Pass::is_closing() ||
+    if (storage_ && DLX_UNLIKELY(source_ != nullptr || Pass::is_closing() ||
                                  compat::release_may_enter_python(storage_))) {
-      release_guarded(storage_.release());
+      release_guarded();
     }
   }
 
   // Empty for a FakeTensor.
   const StoragePtr& storage() const noexcept { return storage_; }
-  bool holds_source() const noexcept { return source_.get() != nullptr; }
+  // NULL unless the Python tensor is held.
+  HeldSource* source() const noexcept { return source_; }
+
+  // Whether the storage has been given other memory since the hold was taken.
+  bool has_moved() const noexcept { return data_of(*storage_) != base_; }
 
  private:
   using Pass = dlx::python::detail::PythonPass;
 
-  // Without a pass the process is ending, and torch's allocators may be gone: leave the memory.
-  DLX_NOINLINE static void release_guarded(c10::StorageImpl* storage) noexcept {
-    if (const Pass pass; pass) StoragePtr::reclaim(storage);
+  DLX_INLINE static const void* data_of(c10::StorageImpl& storage) noexcept {
+    return storage._mutable_data_ptr_no_checks().get();
   }
 
-  dlx::python::KeepAlive source_;
+  // Without a pass the process is ending, and torch's allocators may be gone: leave the memory.
+  static void release_storage(void* storage) noexcept {
+    if (const Pass pass; pass) StoragePtr::reclaim(static_cast<c10::StorageImpl*>(storage));
+  }
+
+  DLX_NOINLINE void release_guarded() noexcept {
+    if (source_ == nullptr) return release_storage(storage_.release());
+    release_flat(release_storage, storage_.release());
+    release_flat(HeldSource::destroy, source_);
+  }
+
+  HeldSource* source_ = nullptr;
   StoragePtr storage_;
+  const void* base_ = nullptr;
 };
+
+[[noreturn]] DLX_COLD inline void refuse_moved_storage() {
+  refuse("the exported memory is gone: its storage was resized or moved; export the tensor again");
+}
 
 using Block = dlx::detail::Block<StorageHold>;
 

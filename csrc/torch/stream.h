@@ -9,6 +9,10 @@ namespace torch_dlpack_ext {
 // Takes the GIL where it needs it.
 void* current_stream(DLDevice device);
 
+// Makes the stream `consumer` wait for torch's current one on a CUDA or ROCm device. False where
+// this build cannot do that from C++.
+bool order_after_current(c10::Device device, void* consumer);
+
 // Whether torch's C function for the CUDA or ROCm stream was found. Makes no device call.
 bool resolves_gpu_stream() noexcept;
 

@@ -1,3 +1,5 @@
+import inspect
+import pickle
 import sys
 import warnings
 
@@ -7,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import DTYPES, bytes_of, capsule_of, kit_example, same_storage
-from support.special import CONTEXTS, Wrapper, conjugated, negated, shrunk
+from support import DTYPES, SANITIZED, bytes_of, capsule_of, kit_example, same_storage
+from support.special import CONTEXTS, Unwrapping, Wrapper, conjugated, negated, shrunk
 from support.strategies import SEEDED
 from torch_dlpack_ext import from_dlpack, to_dlpack
 from torch_dlpack_ext.conformance._raw import COPIED, CUDA, READ_ONLY, Foreign
@@ -123,9 +125,133 @@ def test_a_subclass_without_a_table_is_asked_and_still_checked():
     assert from_dlpack(torch.zeros(2).as_subclass(Plain)).tolist() == [0, 0]
     assert from_dlpack(torch.zeros(2).as_subclass(Own)).tolist() == [7, 7]
     assert from_dlpack(torch.Tensor._make_wrapper_subclass(OwnWrapper, (2,))).tolist() == [7, 7]
-    for cls in (Plain, Own):
-        with pytest.raises(BufferError, match="resolve_neg"):
-            from_dlpack(negated().as_subclass(cls))
+    with pytest.raises(BufferError, match="resolve_neg"):
+        from_dlpack(negated().as_subclass(Plain))
+
+
+class Resolving(torch.Tensor):
+    def __dlpack__(self, **options):
+        return self.as_subclass(torch.Tensor).detach().resolve_neg().__dlpack__(**options)
+
+
+class Watching(torch.Tensor):
+    seen = ()
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        cls.seen += (func.__name__,)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def test_an_override_decides_what_is_exported():
+    assert from_dlpack(negated().as_subclass(Resolving)).tolist() == [-2]
+    assert from_dlpack(torch.ones(1, requires_grad=True).as_subclass(Resolving)).tolist() == [1]
+
+    class Sevens(kit_example("tiny_array").Array):
+        def __dlpack__(self, **options):
+            return np.full(2, 7).__dlpack__(**options)
+
+    assert from_dlpack(Sevens(1, 3)).tolist() == [7, 7]
+
+
+def test_an_override_that_shows_the_tensors_own_memory_gets_our_checks_and_hold():
+    source = torch.arange(3.0)
+    assert same_storage(from_dlpack(source.as_subclass(Watching)), source)
+    assert Watching.seen.count("__dlpack__") == 1
+    for make, words in ((negated, "resolve_neg"), (lambda: shrunk(56), "56 bytes")):
+        with pytest.raises(BufferError, match=words):
+            from_dlpack(make().as_subclass(Watching))
+    assert from_dlpack(negated().as_subclass(Watching), copy=True).tolist() == [-2]
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (conjugated, [1 - 2j]),
+        (negated, [-2]),
+        (lambda: torch._efficientzerotensor(2), [0, 0]),
+        (lambda: Unwrapping(torch.arange(2)), [0, 1]),
+    ],
+)
+def test_a_copy_resolves_values_that_are_not_in_memory(make, expected):
+    copy = from_dlpack(make(), copy=True)
+    assert (type(copy), copy.is_conj(), copy.is_neg()) == (torch.Tensor, False, False)
+    assert copy.tolist() == expected
+
+
+def test_a_copy_reads_no_missing_memory_for_a_sign():
+    tensor = negated()
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(BufferError, match="0 bytes"):
+        from_dlpack(tensor, copy=True)
+
+
+def test_a_copy_leaves_a_lazy_clone_shared():
+    sibling = torch.arange(3.0)
+    lazy = torch._lazy_clone(sibling)
+    assert from_dlpack(lazy, copy=True).add_(1).tolist() == [1, 2, 3]
+    assert torch._C._is_cow_tensor(lazy) and sibling.tolist() == [0, 1, 2]
+
+
+def test_misaligned_complex_numbers_are_copied():
+    array = np.arange(7.0)[1:].view("c16")
+    assert array.ctypes.data % 16 == 8
+    assert from_dlpack(array).clone().tolist() == array.tolist()
+    with pytest.raises(BufferError, match="not aligned"):
+        from_dlpack(array, copy=False)
+
+
+@pytest.mark.parametrize("alignment", [3, 24, 128, 4096])
+@pytest.mark.parametrize("dtype", ["i1", "f4", "c16"])
+def test_a_copy_meets_the_alignment(alignment, dtype):
+    arrays = [np.arange(size).astype(dtype) for size in range(1, 40)]
+    copies = [from_dlpack(array, copy=True, require_alignment=alignment) for array in arrays]
+    assert [copy.data_ptr() % alignment for copy in copies] == [0] * len(arrays)
+    assert [copy.tolist() for copy in copies] == [array.tolist() for array in arrays]
+    assert from_dlpack(arrays[5][::-1], require_alignment=alignment).data_ptr() % alignment == 0
+
+
+@pytest.mark.skipif(SANITIZED, reason="the sanitiser reports the request itself")
+@pytest.mark.parametrize("kind", [torch.cuda.OutOfMemoryError, MemoryError])
+def test_no_room_for_a_copy(kind):
+    with pytest.raises(kind) as caught:
+        from_dlpack(torch.ones(1).expand(2**58), copy=True)
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), kind)
+
+
+@pytest.mark.parametrize("device", [(1, None), [1, 0], (np.int32(1), np.int64(0))], ids=str)
+def test_other_forms_of_the_device(device):
+    producer = Producer(lambda **_: np.arange(3).__dlpack__(), device)
+    assert from_dlpack(producer, device="cpu").tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("kind", [TypeError, NotImplementedError])
+def test_a_producer_that_rejects_max_version_is_asked_again(kind):
+    def export(max_version=None, **_):
+        if max_version:
+            raise kind("max_version")
+        return np.arange(3).__dlpack__()
+
+    producer = Producer(export)
+    assert from_dlpack(producer, copy=False).tolist() == [0, 1, 2]
+    assert producer.requests[1:] == [{"copy": False}]
+
+
+def test_torchs_keyword_for_the_source():
+    assert from_dlpack(ext_tensor=np.arange(2), copy=True).tolist() == [0, 1]
+    assert next(iter(inspect.signature(from_dlpack).parameters)) == "ext_tensor"
+    with pytest.raises(TypeError, match="1 positional"):
+        from_dlpack(np.ones(1), ext_tensor=np.ones(1))
+
+
+def test_dynamo_does_not_warn():
+    def double(tensor):
+        return from_dlpack(to_dlpack(from_dlpack(tensor + 1))) * 2
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert torch.compile(double, backend="eager")(torch.ones(2)).tolist() == [4, 4]
+    assert [str(w.message) for w in caught if "dlpack" in str(w.message)] == []
 
 
 @pytest.mark.parametrize("context", CONTEXTS)

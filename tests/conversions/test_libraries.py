@@ -7,6 +7,7 @@ import tvm_ffi
 
 import torch_dlpack_ext
 from support import ALL_DTYPES, NATIVE, bytes_of, numbered
+from support.special import conjugated, negated, shrunk
 from tools import cxx
 from torch_dlpack_ext import from_dlpack, to_dlpack
 
@@ -88,3 +89,24 @@ def test_pyarrow():
 @pytest.mark.once
 def test_nanobind():
     assert_round_trips(cxx.nanobind_module(NATIVE / "nanobind_peer.cpp").echo, ALL_DTYPES)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("make", [negated, conjugated, lambda: shrunk(0)])
+def test_nanobind_finds_no_way_around_a_refusal(make):
+    with pytest.raises(TypeError, match="incompatible function arguments"):
+        cxx.nanobind_module(NATIVE / "nanobind_peer.cpp").echo(make())
+
+
+@pytest.mark.once
+def test_jax_is_not_told_to_wait_on_stream_minus_one(monkeypatch):
+    import jax
+
+    array, requests = jax.numpy.ones(2), []
+    export = type(array).__dlpack__
+    monkeypatch.setattr(type(array), "__dlpack_device__", lambda _: (2, 0))
+    monkeypatch.setattr(
+        type(array), "__dlpack__", lambda self, **options: requests.append(options) or export(self)
+    )
+    cxx.module(NATIVE / "kit_streams.cpp").take(array, None)
+    assert requests == [{"max_version": (1, 3)}]

@@ -2,6 +2,8 @@
 
 import inspect
 import pickle
+import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 
 import torch_dlpack_ext
 from support import ALL_DTYPES, ATEN_DTYPES, bytes_of, needs_torch, numbered, run_python
-from support.special import CONTEXTS, Subclass, conjugated, negated, shrunk, wrapper
+from support.special import CONTEXTS, Subclass, Unwrapping, conjugated, negated, shrunk, wrapper
 from support.strategies import SEEDED, views
 from torch_dlpack_ext.conformance._raw import READ_ONLY, open_capsule
 
@@ -92,6 +94,8 @@ def test_dlpack_behaves_as_stock(view, dress, request):
     if tensor.dtype is torch.bits8 and options.get("dl_device") in BAD_OPTIONS["dl_device"]:
         # Two faults. We never let torch try to move a tensor that we refuse.
         assert issubclass(native[0], Exception) and issubclass(stock[0], Exception)
+    elif stock[0] is ValueError and "copy=False" in stock[1] and not tensor.is_meta:
+        assert issubclass(native[0], BufferError) and issubclass(native[0], ValueError)
     else:
         assert native == stock
 
@@ -163,6 +167,48 @@ def test_overrides_see_one_call_of_the_method(name):
     assert [func.__name__ for func in seen] == [name] * 2
 
 
+@needs_torch("2.9")
+def test_a_forbidden_move_is_a_buffer_error():
+    with pytest.raises(BufferError, match="copy=None"):
+        torch.ones(1).__dlpack__(dl_device=(2, 0), copy=False)
+
+
+@needs_torch("2.9")
+def test_a_copy_of_a_tensor_without_memory():
+    for tensor in (torch._efficientzerotensor(2), Unwrapping(torch.zeros(2))):
+        assert torch.from_dlpack(tensor.__dlpack__(copy=True)).tolist() == [0, 0]
+
+
+def test_a_fake_tensor_gets_torchs_warning():
+    fake = torch._subclasses.FakeTensorMode().from_tensor(torch.ones(3))
+    torch.set_warn_always(True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert open_capsule(capsule := fake.__dlpack__())[0].data is None
+    assert any("FakeTensor" in str(warning.message) for warning in caught), capsule
+
+
+def test_one_element_has_the_stride_that_stock_torch_gives_it():
+    tensor = torch.arange(4.0)[::4]
+    capsules = [method(tensor) for method in (torch.Tensor.__dlpack__, STOCK["__dlpack__"])]
+    expected = (1,) if torch.__version__ < "2.10" else (4,)
+    assert [open_capsule(capsule)[0].strides for capsule in capsules] == [expected] * 2
+
+
+@pytest.mark.parametrize("module", [torch, torch.utils.dlpack])
+def test_to_dlpack_is_covered_and_restored(module):
+    for make in (negated, conjugated, lambda: shrunk(0)):
+        with pytest.raises(BufferError):
+            module.to_dlpack(make())
+    parameter = torch.nn.Parameter(torch.ones(2))
+    assert torch.from_dlpack(module.to_dlpack(parameter)).data_ptr() == parameter.data_ptr()
+    with pytest.raises((TypeError, RuntimeError)):
+        module.to_dlpack([1])
+    assert pickle.loads(pickle.dumps(module.to_dlpack)) is module.to_dlpack
+    torch_dlpack_ext.uninstall()
+    assert module.to_dlpack is torch._C._to_dlpack
+
+
 def test_a_subclass_is_corrected_too():
     with pytest.raises(BufferError, match="resolve_neg"):
         negated().as_subclass(Subclass).__dlpack__()
@@ -180,6 +226,9 @@ def test_introspection_and_torch_overrides(name):
     assert method is not stock
     assert (method.__name__, method.__doc__) == (name, stock.__doc__)
     assert inspect.signature(method) == inspect.signature(stock)
+    assert inspect.getfullargspec(method) == inspect.getfullargspec(stock)
+    assert inspect.getsource(method) == inspect.getsource(stock)
+    assert (method.__kwdefaults__, weakref.ref(method)()) == (stock.__kwdefaults__, method)
     assert pickle.loads(pickle.dumps(method)) is method
     assert method in torch.overrides.get_testing_overrides()
     assert torch.overrides.is_tensor_method_or_property(method)

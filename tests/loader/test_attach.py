@@ -1,6 +1,8 @@
 """What install() and uninstall() do with whatever they find on torch.Tensor."""
 
 import ctypes
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -149,3 +151,26 @@ def test_disable_leaves_torch_untouched():
     """
     output = run_python(code, TORCH_DLPACK_EXT_DISABLE=1).stdout
     assert output == f"{STOCK_OWNER} None TORCH_DLPACK_EXT_DISABLE=1 is set\n"
+
+
+def test_status_while_other_threads_install():
+    def toggle():
+        for _ in range(300):
+            install(protocol=True)
+            uninstall()
+
+    uninstall()
+    sys.setswitchinterval(1e-6)
+    with ThreadPoolExecutor() as pool:
+        toggling = [pool.submit(toggle) for _ in range(2)]
+        while not all(job.done() for job in toggling):
+            state = status()
+            assert state.active == state.protocol
+        for job in toggling:
+            job.result()
+
+
+def test_status_names_an_untested_torch(monkeypatch):
+    assert status().caution is None
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
+    assert "torch 2.99.0 is newer than any" in status().caution

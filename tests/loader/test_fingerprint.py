@@ -8,6 +8,8 @@ import torch
 
 import torch_dlpack_ext
 from _torch_dlpack_ext import fingerprint, library, settings, store
+from support import STOCK_OWNER, run_python
+from support.special import CONTEXTS
 
 KEY = fingerprint.key()
 READY = Path(torch_dlpack_ext.status().library)
@@ -68,10 +70,45 @@ def test_a_renamed_library_is_not_loaded(tmp_path):
         store.load(renamed, "torch9-0")
 
 
-def test_the_self_test_notices_a_torch_that_disagrees(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "numel", lambda self: 5)
-    with pytest.raises(store.UnusableLibraryError, match="self-test: torch disagrees"):
+def ignore(*_):
+    pass
+
+
+DISAGREEMENTS = [
+    ("the shape", torch.Tensor, "numel", lambda self: 5),
+    ("data", torch.Tensor, "data_ptr", lambda self: 64),
+    ("the offset", torch.Tensor, "storage_offset", lambda self: 0),
+    ("strides", torch.Tensor, "stride", lambda self, axis: 1),
+    ("a dtype", torch, "bfloat16", torch.float16),
+    ("the conjugate or negative bit", torch._C, "_set_conj", ignore),
+    ("the conjugate or negative bit", torch._C, "_set_neg", ignore),
+    ("copy-on-write", torch.Tensor, "_lazy_clone", lambda self: self.detach()),
+    ("the storage's size", torch.UntypedStorage, "resize_", ignore),
+]
+
+
+@pytest.mark.parametrize("case", DISAGREEMENTS, ids=lambda case: case[2])
+def test_the_self_test_notices_a_torch_that_disagrees(monkeypatch, case):
+    monkeypatch.setattr(*case[1:])
+    with pytest.raises(store.UnusableLibraryError, match=f"torch disagrees about {case[0]}"):
         store.load(READY, KEY)
+
+
+def test_torchs_table_stays_after_a_failed_self_test():
+    code = """
+        import torch
+        torch.Tensor.storage_offset = lambda self: 0
+        from _torch_dlpack_ext import hook, attach, library, tables
+        hook.autoload()
+        print(attach.owner_of(tables.attribute_of(torch.Tensor)), library.failure)
+    """
+    said = run_python(code, TORCH_DEVICE_BACKEND_AUTOLOAD=0).stdout
+    assert said.startswith(f"{STOCK_OWNER} ") and "disagrees about the offset" in said
+
+
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_the_self_test_passes_whatever_mode_is_active(context):
+    assert CONTEXTS[context](lambda: store.load(READY, KEY)).key == KEY
 
 
 def test_the_package_comes_before_the_cache(tmp_path, monkeypatch):

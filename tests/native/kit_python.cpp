@@ -324,10 +324,16 @@ struct Raising : Throwing {
 };
 
 void a_python_error_on_a_foreign_thread() {
+  // From here on, PyGILState_Check() says yes on every thread.
+  PyThreadState* own = PyThreadState_Get();
+  Py_EndInterpreter(Py_NewInterpreter());
+  PyThreadState_Swap(own);
+  bool held = true;
   int codes = 0;
   {
     const py::detail::GilRelease unlocked;
     std::thread([&] {
+      held = py::detail::holds_gil();
       const Api& table = py::kTable<Raising>;
       void* stream = nullptr;
       DLManagedTensorVersioned* made = nullptr;
@@ -335,7 +341,7 @@ void a_python_error_on_a_foreign_thread() {
       codes += table.managed_tensor_allocator(&stub->legacy.dl_tensor, &made, nullptr, nullptr);
     }).join();
   }
-  CHECK(codes == -2);
+  CHECK(codes == -2 && !held && py::detail::holds_gil());
 }
 
 struct OnDevice : py::ProducerBase {

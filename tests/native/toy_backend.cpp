@@ -1,4 +1,4 @@
-// A torch backend with two devices, streams, and host memory. It registers as PrivateUse1 or CUDA.
+// A PrivateUse1 backend with two devices, streams, and host memory.
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/as_strided_native.h>
 #include <c10/core/DeviceGuard.h>
@@ -13,7 +13,8 @@
 
 namespace {
 
-c10::DeviceType device_type = c10::kPrivateUse1;
+constexpr c10::DeviceType kType = c10::kPrivateUse1;
+constexpr c10::DispatchKey kKey = c10::DispatchKey::PrivateUse1;
 thread_local c10::DeviceIndex current = 0;
 std::array<c10::StreamId, 2> streams{};
 std::array<std::atomic<int>, 2> live{};
@@ -21,10 +22,10 @@ std::array<std::atomic<int>, 2> live{};
 int handle_of(c10::StreamId id) { return id == 0 ? 0 : 0x1000 + static_cast<int>(id); }
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
-  c10::DeviceType type() const override { return device_type; }
-  c10::Device getDevice() const override { return {device_type, current}; }
+  c10::DeviceType type() const override { return kType; }
+  c10::Device getDevice() const override { return {kType, current}; }
   c10::Device exchangeDevice(c10::Device device) const override {
-    return {device_type, std::exchange(current, device.index())};
+    return {kType, std::exchange(current, device.index())};
   }
   void setDevice(c10::Device device) const override { current = device.index(); }
   void uncheckedSetDevice(c10::Device device) const noexcept override { current = device.index(); }
@@ -54,23 +55,19 @@ struct Allocator : c10::Allocator {
     TORCH_CHECK_WITH(OutOfMemoryError, bytes < (1U << 30), "the toy device is full");
     void* memory = bytes == 0 ? nullptr : std::malloc(bytes);
     if (memory != nullptr) ++live[current];
-    return {memory, memory, current == 0 ? free_on<0> : free_on<1>, {device_type, current}};
+    return {memory, memory, current == 0 ? free_on<0> : free_on<1>, {kType, current}};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
 };
 
-c10::DispatchKey dispatch_key() {
-  return device_type == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::PrivateUse1;
-}
-
 at::Tensor empty(c10::IntArrayRef shape, std::optional<c10::ScalarType> dtype,
                  std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
                  std::optional<bool> /*pinned*/, std::optional<c10::MemoryFormat> format) {
   static Allocator allocator;
   const c10::OptionalDeviceGuard on_device(device);
-  return at::detail::empty_generic(shape, &allocator, c10::DispatchKeySet(dispatch_key()),
+  return at::detail::empty_generic(shape, &allocator, c10::DispatchKeySet(kKey),
                                    dtype.value_or(c10::kFloat), format);
 }
 
@@ -78,11 +75,10 @@ at::Tensor empty(c10::IntArrayRef shape, std::optional<c10::ScalarType> dtype,
 
 extern "C" {
 
-void register_backend(int as_cuda) {
-  device_type = as_cuda != 0 ? c10::kCUDA : c10::kPrivateUse1;
+void register_backend() {
   static const Guard guard;
-  static const c10::impl::DeviceGuardImplRegistrar registrar(device_type, &guard);
-  static torch::Library kernels(torch::Library::IMPL, "aten", dispatch_key(), __FILE__, __LINE__);
+  static const c10::impl::DeviceGuardImplRegistrar registrar(kType, &guard);
+  static torch::Library kernels(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
   kernels.impl("empty.memory_format", TORCH_FN(empty));
   kernels.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import subprocess
 import sys
@@ -136,3 +137,11 @@ def multiply_add():
     import tvm_ffi
 
     return tvm_ffi.load_module(str(multiply_add_path())).multiply_add
+
+
+@functools.cache
+def probe_kernels():
+    import tvm_ffi
+
+    library = cxx.shared(NATIVE / "tvm_ffi_probes.cpp", cxx.tvm_ffi_flags())
+    return tvm_ffi.load_module(str(library))

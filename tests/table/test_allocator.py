@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import DTYPES, SANITIZED
+from support import DTYPES, SANITIZED, bytes_of
 from support.special import CONTEXTS
 from torch_dlpack_ext.conformance import _raw
 from torch_dlpack_ext.conformance._raw import DLTensor
@@ -35,6 +35,13 @@ def test_dtypes(table, dtype):
 def test_real_memory_whatever_mode_is_active(table, context):
     managed = CONTEXTS[context](lambda: table.allocate(DLTensor.make((4,)))).value
     assert table.import_(managed).value.fill_(1).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.complex64, torch.int16, torch.bool], ids=str)
+def test_deterministic_mode_fills_as_torch_empty_does(table, dtype):
+    torch.use_deterministic_algorithms(True)
+    managed = table.allocate(DLTensor.make((3, 5), dtype=DTYPES[dtype])).value
+    assert managed.tensor.read() == bytes_of(torch.empty(3, 5, dtype=dtype))
 
 
 def test_torchs_profiler_sees_the_memory(table):

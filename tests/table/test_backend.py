@@ -1,62 +1,41 @@
-"""A device that is not the CPU, without a GPU: a small backend whose memory is host memory.
-
-As PrivateUse1 it drives the ATen path. Posing as CUDA, it drives our own logic on the tuned GPU
-path, which says nothing about real CUDA: test_cuda.py is for that.
-"""
+"""A device that takes the ATen path: a small PrivateUse1 backend whose memory is host memory."""
 
 import ctypes
-import importlib.machinery
-import shutil
 import types
 
 import pytest
 import torch
 
-from _torch_dlpack_ext import library, store
-from support import NATIVE, assert_refused, same_storage
+from _torch_dlpack_ext import library
+from support import NATIVE, assert_refused, needs_torch, same_storage
 from tools import cxx
 from torch_dlpack_ext.conformance import _raw
-from torch_dlpack_ext.conformance._raw import DLTensor, Foreign, Table
+from torch_dlpack_ext.conformance._raw import DLTensor, Foreign
 
-pytestmark = pytest.mark.contract
+# ATen's converter has PrivateUse1 from torch 2.6 on.
+pytestmark = [pytest.mark.contract, needs_torch("2.6")]
 STREAM_BASE = 0x1000
 
 
-@pytest.fixture(params=["toy", "cuda"])
-def backend(request, tmp_path):
-    as_cuda = request.param == "cuda"
-    if as_cuda and (torch.version.cuda or torch.version.hip):
-        pytest.skip("this torch has the real backend")
-    if not as_cuda and torch.__version__ < "2.6":
-        pytest.skip("ATen's converter has PrivateUse1 from torch 2.6 on")
+@pytest.fixture
+def backend(table):
     native = ctypes.CDLL(str(cxx.shared(NATIVE / "toy_backend.cpp", cxx.torch_flags())))
-    native.register_backend(as_cuda)
+    native.register_backend()
     started = []
     module = types.SimpleNamespace(
         _lazy_init=lambda: started.append(True),
         is_available=lambda: False,
-        current_stream=lambda index: types.SimpleNamespace(
-            **{f"{request.param}_stream": native.stream_handle(index)}
-        ),
+        current_stream=lambda index: types.SimpleNamespace(toy_stream=native.stream_handle(index)),
     )
-    ours = library.obtain()
-    if as_cuda:
-        vars(torch.cuda).update(vars(module))
-        # The library reads the backend once, as it loads.
-        torch.version.cuda = "0.0"
-        copy = tmp_path / f"copy{importlib.machinery.EXTENSION_SUFFIXES[-1]}"
-        ours = store.load_unchecked(shutil.copy(ours.__file__, copy))
-    else:
-        torch.utils.rename_privateuse1_backend("toy")
-        torch._register_device_module("toy", module)
+    torch.utils.rename_privateuse1_backend("toy")
+    torch._register_device_module("toy", module)
     return types.SimpleNamespace(
-        name=request.param,
-        code=_raw.CUDA if as_cuda else _raw.EXT_DEV,
+        name="toy",
+        code=_raw.EXT_DEV,
         native=native,
-        module=module,
         started=started,
-        ours=ours,
-        table=Table.from_address(ours.table_address),
+        ours=library.obtain(),
+        table=table,
     )
 
 
@@ -89,14 +68,6 @@ def test_foreign_device_memory(backend, shape):
     assert foreign.deleted == 1
 
 
-def test_managed_memory_is_a_cuda_tensor(backend):
-    outcome = backend.table.import_(Foreign(device=(_raw.CUDA_MANAGED, 1)).managed)
-    if backend.name == "cuda":
-        assert outcome.value.device == torch.device("cuda", 1)
-    else:
-        assert_refused(outcome, "no device cuda_managed:1")
-
-
 def test_the_same_checks_apply(backend):
     prototype = DLTensor.make((2,), dtype=(5, 64, 1), device=(backend.code, 0))
     tensor = backend.table.import_(backend.table.allocate(prototype).value).value
@@ -125,7 +96,7 @@ def test_a_stream_without_a_handle_is_an_error(backend):
     assert_refused(backend.table.stream(backend.code, 0), "no native handle", RuntimeError)
 
 
-def test_from_dlpack_passes_torchs_stream_to_the_producer(backend):
+def test_from_dlpack_passes_no_stream_that_the_protocol_has_no_number_for(backend):
     class Producer:
         def __dlpack_device__(self):
             return backend.code, 1
@@ -140,7 +111,7 @@ def test_from_dlpack_passes_torchs_stream_to_the_producer(backend):
     assert backend.ours.from_dlpack(Producer()).device == torch.device(backend.name, 1)
     backend.native.set_stream(1, 5)
     backend.ours.from_dlpack(Producer())
-    assert seen == ([1, STREAM_BASE + 5] if backend.name == "cuda" else [None, None])
+    assert seen == [None, None]
 
 
 def test_native_dlpack_leaves_the_stream_exchange_to_the_original(backend):
@@ -156,5 +127,4 @@ def test_native_dlpack_leaves_the_stream_exchange_to_the_original(backend):
     for stream in streams:
         capsule = method(tensor, stream=stream)
         assert _raw.open_capsule(capsule)[0].data == tensor.data_ptr()
-    # On CUDA the first two need no waiting.
-    assert calls == [(device, 0, stream) for stream in streams[2 * (backend.name == "cuda") :]]
+    assert calls == [(device, 0, stream) for stream in streams]

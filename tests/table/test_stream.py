@@ -1,4 +1,4 @@
-"""current_work_stream without an accelerator; test_backend.py and test_cuda.py have the rest."""
+"""current_work_stream without an accelerator; test_backend.py and tests/cuda have the rest."""
 
 import ctypes
 

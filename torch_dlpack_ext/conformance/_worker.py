@@ -25,7 +25,8 @@ def _torch_samples() -> list[object]:
         return torch.arange(24.0).reshape(4, 6)
 
     samples = [grid(), grid()[1:, ::2].t(), torch.tensor(7), torch.nn.Parameter(grid())]
-    return [*samples, grid().cuda()] if torch.cuda.is_available() else [*samples]
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    return [*samples, *(grid().cuda(index)[1:, ::2] for index in gpus)]
 
 
 def _use_torch_table() -> None:

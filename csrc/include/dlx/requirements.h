@@ -69,9 +69,8 @@ class Requirements {
            " with strides ", spell(view.strides()), "; pass a contiguous copy");
     }
     if (DLX_UNLIKELY(!view.is_aligned(alignment_))) {
-      const uint64_t start = reinterpret_cast<uintptr_t>(view.raw().data) + view.raw().byte_offset;
       fail(ErrorKind::kBuffer, "expected data aligned to ", alignment_, " bytes, got data ",
-           start % alignment_, " bytes past that; pass an aligned copy");
+           view.address() % alignment_, " bytes past that; pass an aligned copy");
     }
     if (DLX_UNLIKELY(writable_ && view.is_read_only())) {
       fail(ErrorKind::kBuffer, "expected a writable tensor, got a read-only one; pass a copy");

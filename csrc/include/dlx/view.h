@@ -78,6 +78,11 @@ class View {
     return true;
   }
 
+  // Where the first element lies: data plus byte_offset.
+  uintptr_t address() const noexcept {
+    return reinterpret_cast<uintptr_t>(tensor_.data) + tensor_.byte_offset;
+  }
+
   // Whether the first element lies on a multiple of `bytes`. Holds for 0 and for no elements.
   bool is_aligned(size_t bytes) const {
     const uintptr_t start = has_opaque_data(device().device_type) ? tensor_.byte_offset : address();
@@ -120,10 +125,6 @@ class View {
   uint64_t flags_ = 0;
 
  private:
-  uintptr_t address() const noexcept {
-    return reinterpret_cast<uintptr_t>(tensor_.data) + tensor_.byte_offset;
-  }
-
   int32_t checked(int32_t axis) const {
     if (DLX_UNLIKELY(axis < 0 || axis >= rank())) {
       fail(ErrorKind::kValue, "axis ", axis, " is out of range for a tensor of rank ", rank());

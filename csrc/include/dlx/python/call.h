@@ -31,6 +31,7 @@ class Call {
       if (table_) break;
     }
     stream_ = Stream::current(table_);
+    stream_.array_ = caller_;
   }
 
   // Device data is ready on stream(), also where it comes from another framework.
@@ -39,7 +40,16 @@ class Call {
   }
 
   // The stream to launch on. The framework is asked once, and never about host memory.
-  void* stream(DLDevice device) const { return stream_.handle(device); }
+  // Refuses a framework that does not tell, such as JAX: its later work would not wait.
+  void* stream(DLDevice device) const {
+    void* handle = stream_.handle(device);
+    if (DLX_UNLIKELY(stream_.is_guess_ && is_gpu(device.device_type))) {
+      fail(ErrorKind::kBuffer, Py_TYPE(caller_)->tp_name, " does not tell its stream on ",
+           to_string(device), "; launch on the default stream, where borrowed data is ready, ",
+           "and synchronise before returning");
+    }
+    return handle;
+  }
 
   // Uninitialised and contiguous. A framework without an allocator gets CPU outputs only.
   // `shape` is a contiguous range of int64_t.

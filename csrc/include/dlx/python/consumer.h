@@ -38,11 +38,8 @@ DLX_COLD inline Tensor fall_back(PyObject* object, const PythonError& refusal, c
 }
 
 inline bool same_memory(const View& left, const View& right) {
-  const auto start = [](const View& view) {
-    return reinterpret_cast<uintptr_t>(view.raw().data) + view.raw().byte_offset;
-  };
   return same(left.device(), right.device()) &&
-         (start(left) == start(right) || left.element_count() == 0);
+         (left.address() == right.address() || left.element_count() == 0);
 }
 
 // `exported` came from `table`, which orders nothing, and must be ready on `stream`.

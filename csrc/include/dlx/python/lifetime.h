@@ -44,7 +44,7 @@ class PythonPass {
  public:
   PythonPass() noexcept {
     holders_.fetch_add(1);
-    granted_ = Py_IsInitialized() != 0 && (!closing_.load() || PyGILState_Check() != 0);
+    granted_ = Py_IsInitialized() != 0 && (!closing_.load() || holds_gil());
   }
   PythonPass(const PythonPass&) = delete;
   PythonPass& operator=(const PythonPass&) = delete;

@@ -3,6 +3,7 @@
 
 #include <Python.h>
 
+#include <cstring>
 #include <exception>
 #include <utility>
 
@@ -10,6 +11,20 @@
 
 DLX_BEGIN_NAMESPACE
 namespace python {
+
+namespace detail {
+
+// PyGILState_Check() says yes on every thread once a subinterpreter has existed.
+inline bool holds_gil() noexcept {
+#if PY_VERSION_HEX >= 0x030D0000
+  const PyThreadState* running = PyThreadState_GetUnchecked();
+#else
+  const PyThreadState* running = _PyThreadState_UncheckedGet();
+#endif
+  return running != nullptr && running == PyGILState_GetThisThreadState();
+}
+
+}  // namespace detail
 
 // An owned reference.
 class Ref {
@@ -67,7 +82,7 @@ class PythonError : public std::exception {
 
   // Needs no GIL: it may be caught in a slot that was called without one.
   ~PythonError() override {
-    if (!value_ || PyGILState_Check() != 0) return;
+    if (!value_ || detail::holds_gil()) return;
     const PyGILState_STATE state = PyGILState_Ensure();
     value_ = {};
     PyGILState_Release(state);
@@ -129,6 +144,14 @@ using namespace dlx::detail;
 // Never released: meant for a static.
 inline PyObject* intern(const char* text) {
   return checked(PyUnicode_InternFromString(text)).release();
+}
+
+// Whether the C name of the object's type, or of one of its first bases, starts with `prefix`.
+inline bool derives_from(PyObject* object, const char* prefix) noexcept {
+  for (const PyTypeObject* type = Py_TYPE(object); type != nullptr; type = type->tp_base) {
+    if (std::strncmp(type->tp_name, prefix, std::strlen(prefix)) == 0) return true;
+  }
+  return false;
 }
 
 // Empty where there is no such attribute.

@@ -56,8 +56,9 @@ Ref answer(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* ke
   PyObject* values[4] = {};
   read_keywords("__dlpack__", 0, args, count, keywords, names, values);
   const auto [stream, max_version, dl_device, copy] = values;
-  const std::optional<Format> format = read_format(max_version);
-  const std::optional<DLDevice> wanted = is_given(dl_device) ? read_device(dl_device) : kCpu;
+  const std::optional<Format> format = read_format(plain_pair(max_version).get());
+  const std::optional<DLDevice> wanted =
+      is_given(dl_device) ? read_device(plain_pair(dl_device).get()) : kCpu;
   if (!format || !wanted) {
     fail(ErrorKind::kType, format ? "dl_device" : "max_version", " must be a tuple of two ints");
   }

@@ -59,6 +59,22 @@ DLX_INLINE std::optional<DLDevice> read_device(PyObject* pair) noexcept {
   return DLDevice{static_cast<DLDeviceType>(type), id};
 }
 
+// The two numbers as a tuple of ints, where they came in another form: a list, NumPy's integers,
+// or None for the second, as in Paddle's CPU device. Anything else comes back as it is.
+inline Ref plain_pair(PyObject* pair) {
+  int32_t unused = 0;
+  if (pair == nullptr || read_pair(pair, unused, unused) ||
+      !(PyTuple_Check(pair) || PyList_Check(pair)) || PySequence_Size(pair) != 2) {
+    return Ref::share(pair);
+  }
+  const Ref first = checked(PySequence_GetItem(pair, 0));
+  Ref second = checked(PySequence_GetItem(pair, 1));
+  if (second.get() == Py_None) second = checked(PyLong_FromLong(0));
+  if (PyIndex_Check(first.get()) == 0 || PyIndex_Check(second.get()) == 0) return Ref::share(pair);
+  return checked(PyTuple_Pack(2, checked(PyNumber_Index(first.get())).get(),
+                              checked(PyNumber_Index(second.get())).get()));
+}
+
 inline Ref device_pair(DLDevice device) {
   return checked(Py_BuildValue("(ii)", static_cast<int>(device.device_type), device.device_id));
 }
@@ -79,23 +95,28 @@ inline DLDevice ask_device(PyObject* object) {
     fail(ErrorKind::kType, "expected an array with __dlpack__ or a DLPack capsule, got ",
          Py_TYPE(object)->tp_name, "; convert it to an array first");
   }
-  if (const auto device = read_device(pair.get())) return *device;
+  if (const auto device = read_device(plain_pair(pair.get()).get())) return *device;
   fail(ErrorKind::kType, Py_TYPE(object)->tp_name,
        ".__dlpack_device__ did not return two ints; report it to the producer");
 }
 
 // Empty where the protocol has no number for the device's streams.
-inline Ref stream_argument(const Stream& stream, DLDevice device) {
+inline Ref stream_argument(PyObject* object, const Stream& stream, DLDevice device) {
   if (!is_gpu(device.device_type)) return {};
-  if (!stream.synchronizes()) return checked(PyLong_FromLong(-1));
+  if (!stream.synchronizes()) {
+    // JAX hands any number to the driver as a stream. Without one, it waits for the array.
+    if (derives_from(object, "jaxlib.")) return {};
+    return checked(PyLong_FromLong(-1));
+  }
   void* handle = stream.handle(device);
   // The protocol calls CUDA's default stream 1 and ROCm's 0.
   if (handle == nullptr && device.device_type != kDLROCM) return checked(PyLong_FromLong(1));
   return checked(PyLong_FromVoidPtr(handle));
 }
 
-// Returns NULL with the producer's exception set. Without `wishes` it is the legacy call.
-inline PyObject* call_dlpack(PyObject* object, PyObject* stream, const Wishes* wishes) {
+// Returns NULL with the producer's exception set.
+inline PyObject* call_dlpack(PyObject* object, PyObject* stream, Format format,
+                             const Wishes& wishes) {
   const Names& names = Names::get();
   static PyObject* const version =
       checked(Py_BuildValue("(II)", kVersion.major, kVersion.minor)).release();
@@ -109,16 +130,14 @@ inline PyObject* call_dlpack(PyObject* object, PyObject* stream, const Wishes* w
     values[++count] = value;
   };
   Ref device;
-  if (wishes != nullptr) {
-    pass(names.max_version, version);
-    if (wishes->copy) pass(names.copy, *wishes->copy ? Py_True : Py_False);
-    if (wishes->device) device = device_pair(*wishes->device);
-    if (device) pass(names.dl_device, device.get());
-  }
+  if (format == Format::kVersioned) pass(names.max_version, version);
+  if (wishes.copy) pass(names.copy, *wishes.copy ? Py_True : Py_False);
+  if (wishes.device) device = device_pair(*wishes.device);
+  if (device) pass(names.dl_device, device.get());
   if (stream != nullptr) pass(names.stream, stream);
 
   Ref tuple;
-  if (count == 1 && wishes != nullptr) {
+  if (count == 1 && format == Format::kVersioned) {
     tuple = Ref::share(version_only);
   } else if (count > 0) {
     tuple = checked(PyTuple_Pack(count, keywords[0], keywords[1], keywords[2], keywords[3]));
@@ -126,12 +145,23 @@ inline PyObject* call_dlpack(PyObject* object, PyObject* stream, const Wishes* w
   return PyObject_VectorcallMethod(names.dlpack, values, 1, tuple.get());
 }
 
-// Versioned first; a producer that does not know the keywords gets the legacy call.
+// Whether the pending exception says that a keyword is unknown. If so, it is cleared.
+inline bool clear_unknown_keyword() noexcept {
+  const bool unknown = PyErr_ExceptionMatches(PyExc_TypeError) != 0 ||
+                       PyErr_ExceptionMatches(PyExc_NotImplementedError) != 0;
+  if (unknown) PyErr_Clear();
+  return unknown;
+}
+
+// Versioned first; a producer that does not know the keywords is asked again with fewer.
 inline Ref negotiate(PyObject* object, PyObject* stream, const Wishes& wishes) {
-  PyObject* capsule = call_dlpack(object, stream, &wishes);
-  if (capsule != nullptr || PyErr_ExceptionMatches(PyExc_TypeError) == 0) return checked(capsule);
-  PyErr_Clear();
-  return checked(call_dlpack(object, stream, nullptr));
+  PyObject* capsule = call_dlpack(object, stream, Format::kVersioned, wishes);
+  if (capsule != nullptr || !clear_unknown_keyword()) return checked(capsule);
+  capsule = call_dlpack(object, stream, Format::kLegacy, wishes);
+  if (capsule != nullptr || !(wishes.copy || wishes.device) || !clear_unknown_keyword()) {
+    return checked(capsule);
+  }
+  return checked(call_dlpack(object, stream, Format::kLegacy, {}));
 }
 
 inline Tensor request(PyObject* object, const Stream& stream, const Wishes& wishes = {}) {
@@ -140,7 +170,7 @@ inline Tensor request(PyObject* object, const Stream& stream, const Wishes& wish
     return from_capsule(negotiate(object, nullptr, wishes).get());
   }
   const DLDevice device = wishes.device ? *wishes.device : ask_device(object);
-  const Ref number = stream_argument(stream, device);
+  const Ref number = stream_argument(object, stream, device);
   try {
     return from_capsule(negotiate(object, number.get(), wishes).get());
   } catch (const PythonError& error) {

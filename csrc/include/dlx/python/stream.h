@@ -3,11 +3,37 @@
 
 #include "table.h"
 
+#include <optional>
+
 #include "../abi.h"
 #include "../device.h"
 
 DLX_BEGIN_NAMESPACE
 namespace python {
+
+namespace detail {
+
+// The stream on which the framework of a GPU array works, where it has no table to say so.
+DLX_COLD inline std::optional<void*> find_framework_stream(PyObject* array, DLDevice device) {
+  Ref number;
+  if (derives_from(array, "torch._C.")) {
+    const Ref cuda = checked(PyImport_ImportModule("torch.cuda"));
+    const Ref stream =
+        checked(PyObject_CallMethod(cuda.get(), "current_stream", "i", device.device_id));
+    number = checked(PyObject_GetAttrString(stream.get(), "cuda_stream"));
+  } else {
+    // CuPy and Numba name it here. A producer refuses this for a dtype that NumPy lacks.
+    const Ref interface = Ref::steal(PyObject_GetAttrString(array, "__cuda_array_interface__"));
+    if (interface) number = Ref::steal(PyMapping_GetItemString(interface.get(), "stream"));
+    PyErr_Clear();
+  }
+  if (!number || !PyLong_Check(number.get())) return std::nullopt;
+  void* handle = PyLong_AsVoidPtr(number.get());
+  if (PyErr_Occurred() != nullptr) throw PythonError();
+  return handle == reinterpret_cast<void*>(1) ? nullptr : handle;  // CUDA's default stream
+}
+
+}  // namespace detail
 
 // The device's default stream, unless made by one of the functions below.
 class Stream {
@@ -39,17 +65,26 @@ class Stream {
 
   void* handle(DLDevice device) const {
     if (is_host(device.device_type)) return nullptr;
-    if (table_ && !same(device, asked_for_)) {
+    if (same(device, asked_for_)) return handle_;
+    if (table_) {
       handle_ = table_.current_stream(device);
-      asked_for_ = device;
+    } else if (array_ != nullptr && is_gpu(device.device_type)) {
+      const std::optional<void*> found = detail::find_framework_stream(array_, device);
+      handle_ = found.value_or(nullptr);
+      is_guess_ = !found;
     }
+    asked_for_ = device;
     return handle_;
   }
 
  private:
+  friend class Call;
+
+  PyObject* array_ = nullptr;  // stands for a framework without a table
   Table table_;
   mutable void* handle_ = nullptr;
   mutable DLDevice asked_for_ = kCpu;
+  mutable bool is_guess_ = false;
   bool synchronizes_ = true;
 };
 

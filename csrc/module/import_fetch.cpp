@@ -1,0 +1,164 @@
+#include "import_fetch.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/COW.h>
+
+#include <utility>
+
+#include <dlx/python/consumer.h>
+
+#include "../torch/copy.h"
+#include "../torch/describe.h"
+#include "../torch/export.h"
+#include "../torch/table.h"
+
+namespace torch_dlpack_ext::binding {
+namespace {
+
+namespace py = dlx::python;
+
+// Whether a class overrides __dlpack__ below the class that gives the type its table.
+bool method_hides_table(PyTypeObject* type) {
+  static PyObject* const tables[] = {py::detail::intern(py::detail::kTableAttribute),
+                                     py::detail::intern(py::detail::kLegacyTableAttribute)};
+  const py::Ref bases = py::Ref::share(type->tp_mro);
+  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(bases.get()); ++at) {
+    PyObject* members = reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(bases.get(), at))->tp_dict;
+    if (members == nullptr) continue;
+    for (PyObject* name : tables) {
+      if (PyDict_Contains(members, name) == 1) return false;
+    }
+    if (PyObject* method = PyDict_GetItem(members, py::detail::Names::get().dlpack)) {
+      return method != Py_None;
+    }
+  }
+  return false;
+}
+
+// Whether torch.from_dlpack would run code of the tensor's own class.
+bool overrides_protocol(PyObject* tensor) {
+  const auto member = [](void* type, const char* name) {
+    const py::Ref found = py::checked(PyObject_GetAttrString(static_cast<PyObject*>(type), name));
+    return PyMethod_Check(found.get()) ? py::Ref::share(PyMethod_GET_FUNCTION(found.get())) : found;
+  };
+  const auto overrides = [&](const char* name) {
+    // A C function here is torch's marker for "no __torch_function__".
+    const py::Ref own = member(Py_TYPE(tensor), name);
+    return own.get() != member(THPVariableClass, name).get() && own.get() != Py_None &&
+           !PyCFunction_Check(own.get());
+  };
+  return overrides("__dlpack__") || overrides("__torch_function__");
+}
+
+// Also where that memory is missing, and the view's address is a small number.
+bool lies_in_storage(const dlx::View& view, const at::Tensor& tensor) {
+  const c10::StorageImpl* storage = storage_of(*tensor.unsafeGetTensorImpl());
+  if (storage == nullptr || view.element_count() == 0) return false;
+  const uintptr_t start = view.address() - reinterpret_cast<uintptr_t>(readable_data(*storage));
+  return start < storage->nbytes() || start == tensor.storage_offset() * tensor.itemsize();
+}
+
+bool will_copy(const at::Tensor& tensor, const ImportOptions& options) {
+  return options.copy.value_or(options.device && *options.device != tensor.device());
+}
+
+// A torch tensor is on torch's current stream already, and gets our checks whichever table it has.
+dlx::Tensor fetch_plain(const ImportOptions& options) {
+  if (!will_copy(unwrap(options.source), options)) return table().export_no_sync(options.source);
+  const py::Ref resolved = resolve_values(options.source);
+  return export_tensor(resolved ? resolved.get() : options.source, Access::kRead);
+}
+
+// `theirs` is a subclass's account of its tensor. If that shows the tensor's own memory, our checks
+// apply, and a hold of ours keeps the memory whatever happens to the source.
+dlx::Tensor check_and_hold(dlx::Tensor theirs, const ImportOptions& options) {
+  const dlx::View view = theirs.view();
+  if (!lies_in_storage(view, unwrap(options.source))) return theirs;
+  if (will_copy(unwrap(options.source), options)) {
+    if (const py::Ref resolved = resolve_values(options.source))
+      return export_tensor(resolved.get());
+  }
+  dlx::Tensor ours =
+      export_tensor(options.source, view.is_read_only() ? Access::kRead : Access::kWrite);
+  const dlx::View own = ours.view();
+  bool same = view.address() == own.address() && dlx::same(view.dtype(), own.dtype()) &&
+              view.rank() == own.rank();
+  for (int32_t axis = 0; same && axis < own.rank(); ++axis) {
+    same = view.size(axis) == own.size(axis) &&
+           (own.size(axis) == 1 || view.stride(axis) == own.stride(axis));
+  }
+  if (same) return ours;
+  std::pair owners(std::move(theirs), std::move(ours));
+  return dlx::Builder(std::move(owners), view.rank()).like(view).flags(view.flags()).build();
+}
+
+dlx::Tensor ask_subclass(const ImportOptions& options) {
+  const at::Tensor& tensor = unwrap(options.source);
+  const c10::StorageImpl* storage = storage_of(*tensor.unsafeGetTensorImpl());
+  // Torch's __dlpack__ refuses a tensor on another device than the current one.
+  c10::OptionalDeviceGuard on_device;
+  py::detail::Wishes wishes;
+  if (storage != nullptr && readable_data(*storage) != nullptr) {
+    if (storage->device().is_cuda()) on_device.reset_device(storage->device());
+    // Otherwise it would materialise the source.
+    if (options.copy == true && c10::impl::cow::is_cow_data_ptr(storage->data_ptr())) {
+      wishes.copy = true;
+    }
+  }
+  return py::detail::request(options.source, py::Stream::current(table()), wishes);
+}
+
+dlx::Tensor fetch_torch(const ImportOptions& options) {
+  PyObject* tensor = options.source;
+  auto* const plain_type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
+  py::Table own;
+  if (Py_TYPE(tensor) != plain_type) {
+    if (py::Table::of(tensor).raw() != py::Table::of(plain_type).raw() &&
+        !method_hides_table(Py_TYPE(tensor))) {
+      own = py::Table::of(tensor);
+    }
+    if (!own.can_export() && overrides_protocol(tensor)) {
+      return check_and_hold(ask_subclass(options), options);
+    }
+  }
+  if (unwrap(tensor).requires_grad()) {
+    refuse("the tensor requires grad, which DLPack cannot carry; pass detach()");
+  }
+  return own.can_export() ? check_and_hold(own.export_no_sync(tensor), options)
+                          : fetch_plain(options);
+}
+
+bool is_reachable(DLDevice device) {
+  if (dlx::is_host(device.device_type)) return true;
+  const std::optional<c10::DeviceType> type = Devices::torch_type(device.device_type);
+  return type && Devices::count(*type) > 0;
+}
+
+// We copy where we can. The producer must where torch lacks its device, or where it refuses to
+// show its memory.
+dlx::Tensor fetch_foreign(const ImportOptions& options) {
+  PyObject* object = options.source;
+  const py::Stream stream = py::Stream::current(table());
+  py::Table own = py::Table::of(object);
+  if (own && method_hides_table(Py_TYPE(object))) own = {};
+  if (options.copy == false) return py::detail::acquire(object, own, stream, false, {false, {}});
+  py::detail::Wishes copy{true, std::nullopt};
+  if (options.device) copy.device = Devices::to_dlpack(*options.device);
+  if (copy.device && py::detail::has_protocol(object) &&
+      !is_reachable(py::detail::ask_device(object))) {
+    return py::detail::request(object, stream, copy);
+  }
+  try {
+    return py::detail::acquire(object, own, stream, false);
+  } catch (const py::PythonError& refusal) {
+    return py::detail::fall_back(object, refusal, stream, copy);
+  }
+}
+
+}  // namespace
+
+dlx::Tensor fetch(const ImportOptions& options) {
+  return is_tensor(options.source) ? fetch_torch(options) : fetch_foreign(options);
+}
+
+}  // namespace torch_dlpack_ext::binding

@@ -1,0 +1,24 @@
+// from_dlpack, step 1 of 4: its arguments.
+#pragma once
+
+#include "../torch/compat.h"
+
+#include <cstddef>
+#include <optional>
+
+#include <dlx/requirements.h>
+
+namespace torch_dlpack_ext::binding {
+
+struct ImportOptions {
+  PyObject* source = nullptr;  // borrowed
+  std::optional<c10::Device> device;
+  std::optional<bool> copy;
+  size_t alignment = 0;
+  dlx::Requirements requirements;
+};
+
+DLX_NOINLINE ImportOptions read_options(PyObject* const* args, Py_ssize_t count,
+                                        PyObject* keywords);
+
+}  // namespace torch_dlpack_ext::binding

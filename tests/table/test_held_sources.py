@@ -1,0 +1,218 @@
+"""When a result keeps the Python tensor that it came from, and that this never leaks."""
+
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import tvm_ffi
+
+import torch_dlpack_ext
+from support import echo, run_python, same_storage
+from torch_dlpack_ext import from_dlpack
+
+pytestmark = pytest.mark.contract
+
+
+class Buffer(bytearray):
+    """Can be weakly referenced."""
+
+
+def on_buffer():
+    memory = Buffer(24)
+    return torch.frombuffer(memory, dtype=torch.float32), weakref.ref(memory)
+
+
+class Slotted(torch.Tensor):
+    __slots__ = ("owner",)
+
+
+def as_attribute(tensor, owner):
+    tensor.owner = owner
+    return tensor
+
+
+def in_a_cycle(tensor, owner):
+    owner.callback = lambda: tensor
+    return as_attribute(tensor, owner)
+
+
+def by_finalizer(tensor, owner):
+    weakref.finalize(tensor, len, owner)
+    return tensor
+
+
+HANGS = {
+    "attribute": as_attribute,
+    "attribute that refers back": in_a_cycle,
+    "slot": lambda tensor, owner: as_attribute(torch.Tensor._make_subclass(Slotted, tensor), owner),
+    "finalizer": by_finalizer,
+    "on the base of a view": lambda tensor, owner: as_attribute(tensor, owner)[1:],
+}
+CYCLES = {
+    "data": lambda tensor, result: setattr(tensor, "data", result),
+    "set_": lambda tensor, result: tensor.set_(result),
+    "attribute": lambda tensor, result: setattr(tensor, "kept", {"results": [result]}),
+}
+
+
+@pytest.mark.parametrize("trip", [echo, from_dlpack])
+@pytest.mark.parametrize("cycle", CYCLES)
+@pytest.mark.parametrize("dress", [lambda t: t, lambda t: t.view(2, 3), torch.nn.Parameter])
+def test_a_bare_tensor_is_freed_without_the_collector(trip, cycle, dress):
+    gc.disable()
+    tensor, memory = on_buffer()
+    tensor = dress(tensor).requires_grad_(False)
+    CYCLES[cycle](tensor, trip(tensor))
+    assert memory() is not None
+    del tensor
+    assert memory() is None
+
+
+@pytest.mark.parametrize("importer", [torch.from_dlpack, from_dlpack])
+def test_a_bare_tensor_in_a_cycle_through_another_library_is_collected(importer):
+    torch_dlpack_ext.install(protocol=True)
+    tensor, memory = on_buffer()
+    tensor.data = importer(np.from_dlpack(tensor))
+    gc.collect()
+    assert memory() is not None
+    del tensor
+    gc.collect()
+    assert memory() is None
+
+
+def test_an_owner_that_is_hung_after_the_export_is_kept():
+    tensor = on_buffer()[0]
+    _exported = tvm_ffi.from_dlpack(tensor)
+    gc.collect()
+    alive = weakref.ref(as_attribute(tensor, Buffer()).owner)
+    del tensor
+    gc.collect()
+    assert alive() is not None
+
+
+@pytest.mark.parametrize("hang", HANGS)
+def test_any_alias_of_the_result_keeps_the_owner(hang):
+    owner = Buffer()
+    alive, result = weakref.ref(owner), echo(HANGS[hang](on_buffer()[0], owner)).detach()
+    del owner
+    gc.collect()
+    assert alive() is not None
+    del result
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("hang", HANGS)
+@pytest.mark.parametrize("cycle", CYCLES)
+@pytest.mark.parametrize("survivor", ["source", "result", "alias", "storage", "export"])
+def test_a_cycle_lives_only_while_something_reaches_it(hang, cycle, survivor):
+    (tensor, memory), owner = on_buffer(), Buffer()
+    alive, tensor = weakref.ref(owner), HANGS[hang](tensor, owner)
+    result = echo(tensor)
+    CYCLES[cycle](tensor, result)
+    kept = {
+        "source": lambda: tensor,
+        "result": lambda: result,
+        "alias": result.detach,
+        "storage": result.untyped_storage,
+        "export": lambda: tvm_ffi.from_dlpack(result),
+    }[survivor]()
+    tensor = result = owner = None
+    gc.collect()
+    assert alive() is not None and memory() is not None
+    del kept
+    gc.collect()
+    assert (alive(), memory()) == (None, None)
+
+
+def test_a_model_on_a_memory_mapped_checkpoint(tmp_path):
+    def load():
+        layer = torch.nn.Linear(2, 2)
+        layer.load_state_dict(torch.load(path, mmap=True, weights_only=True), assign=True)
+        for parameter in layer.parameters():
+            parameter.loader = layer.load_state_dict
+            parameter.data = echo(parameter)
+        return layer
+
+    def is_mapped():
+        with open("/proc/self/maps") as maps:
+            return str(path) in maps.read()
+
+    torch.save(torch.nn.Linear(2, 2).state_dict(), path := tmp_path / "checkpoint")
+    layer = load()
+    gc.collect()
+    assert is_mapped() and layer(torch.ones(2)).isfinite().all()
+    del layer
+    gc.collect()
+    assert not is_mapped()
+
+
+KEEPERS = {
+    "tvm_ffi.from_dlpack": lambda gradient: np.from_dlpack(tvm_ffi.from_dlpack(gradient)),
+    "echo": echo,
+    "from_dlpack": from_dlpack,
+    "numpy": np.from_dlpack,
+}
+
+
+@pytest.mark.parametrize("keep", KEEPERS)
+@pytest.mark.parametrize("where", ["hook", "function", "thread"])
+def test_an_exported_gradient_is_not_added_to(keep, where):
+    class Tripled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 3)
+
+        @staticmethod
+        def backward(_, gradient):
+            kept.append(KEEPERS[keep](result := gradient * 3))
+            return result
+
+    def train():
+        for _ in range(2):
+            (leaf * 3 if where == "hook" else Tripled.apply(leaf)).sum().backward()
+
+    torch_dlpack_ext.install(protocol=True)
+    kept, leaf = [], torch.ones(2, requires_grad=True)
+    if where == "hook":
+        leaf.register_hook(lambda gradient: kept.append(KEEPERS[keep](gradient)))
+    if where == "thread":
+        (thread := threading.Thread(target=train)).start()
+        thread.join()
+    else:
+        train()
+    assert ([each.tolist() for each in kept], leaf.grad.tolist()) == ([[3, 3]] * 2, [6, 6])
+
+
+def test_a_gradient_that_a_kernel_only_used_is_still_taken_over():
+    addresses, leaf = [], torch.ones(2, requires_grad=True)
+    leaf.register_hook(lambda gradient: addresses.append(echo(gradient).data_ptr()))
+    (leaf * 3).sum().backward()
+    assert addresses == [leaf.grad.data_ptr()]
+    assert same_storage(echo(leaf.grad), leaf.grad)
+
+
+@pytest.mark.parametrize(
+    "trip",
+    [
+        "ours.from_dlpack(np.from_dlpack(tensor))",
+        "torch.from_dlpack(ours.to_dlpack(tensor, versioned=False))",
+        "ours.from_dlpack(torch._C._to_dlpack(tensor))",
+    ],
+)
+def test_a_long_chain_is_freed_on_a_small_stack(trip):
+    run_python(f"""
+        import threading, weakref, numpy as np, torch, torch_dlpack_ext as ours
+        ours.install(protocol=True)
+        def work():
+            tensor = ours.from_dlpack(array := np.ones(2))
+            first.append(weakref.ref(array))
+            for _ in range(50_000):
+                tensor = {trip}
+        first = []
+        threading.stack_size(1 << 20)
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+        assert first[0]() is None
+    """)
