@@ -1,0 +1,157 @@
+"""The same seeded programs with us and on stock torch. The manual lists all that may differ."""
+
+import dataclasses
+import json
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from support import probe_kernels, run
+from tools import cxx
+
+SEED = os.environ.get("DIFFERENTIAL_SEED", "0")
+WRONG_SIGN = ("negated", "conjugated")
+NO_MEMORY = ("zero tensor", "wrapper", "fake")
+OUR_IMPORT = ("echo", "allocator", "from_dlpack", "from_dlpack copy")
+VALUES = ("source", "result", "answer", "strides", "aliases")
+
+
+@dataclasses.dataclass
+class Difference:
+    source: str
+    route: str
+    earlier: list[str]
+    """The program's steps up to this one."""
+    step: str
+    fact: str
+    stock: object
+    ours: object
+
+    def after(self, *steps):
+        return any(step in self.earlier for step in steps)
+
+    @property
+    def refused(self):
+        return self.fact == "error" and "BufferError" in (self.ours or ())
+
+    @property
+    def shares(self):
+        """Whether the step passes the source's own memory to the table or a native method."""
+        return self.route != "from_dlpack copy" or self.source == "fake"
+
+
+# Keyed by the first column of the manual's table. After a refusal or a crash, the two programs
+# have nothing more in common.
+INTENDED = {
+    "Sign bits": lambda d: (
+        d.source in WRONG_SIGN
+        and d.step == "start"
+        and d.fact == "error"
+        and (d.refused if d.shares else d.ours is None)
+    ),
+    "Missing memory": lambda d: (
+        d.source in NO_MEMORY and d.step == "start" and d.refused and d.shares
+    ),
+    "Kind of refusal": lambda d: (
+        d.refused and d.source in ("meta", "sparse") and d.stock is not None
+    ),
+    "Changed source": lambda d: (
+        d.after("source.data = result", "transpose source")
+        and (d.fact == "crash" or (d.fact in VALUES and d.shares and d.route != "allocator"))
+    ),
+    "Cycles": lambda d: (
+        d.after("source.data = result", "source.kept = result")
+        and d.fact.startswith("freed")
+        and d.ours is True
+    ),
+    "Foreign cycles": lambda d: (
+        d.after("source.data = result")
+        and (d.source == "buffer with an owner" or d.after("source.kept = result"))
+        and d.fact in ("freed buffer", "freed storage")
+        and d.route in ("__dlpack__", "to_dlpack")
+        and d.source.startswith("buffer")
+    ),
+    "Original storage": lambda d: (
+        (d.route in OUR_IMPORT or d.after("round trip"))
+        and (
+            (d.step in ("storage size", "resizable") and d.fact == "answer")
+            or (d.fact == "lazy" and d.after("lazy clone of result"))
+            or (d.step == "lazy clone of result" and d.fact == "error" and d.ours is None)
+        )
+    ),
+    "Contiguous copies": lambda d: d.route == "from_dlpack copy" and d.fact == "strides",
+    "Unused strides": lambda d: (
+        torch.__version__ < "2.10"
+        and d.fact == "strides"
+        and d.source in ("batch of one", "one element", "empty", "negated")
+    ),
+}
+ONLY_ON_SOME_VERSIONS = {
+    "Contiguous copies",
+    "Unused strides",
+    "Changed source",
+    "Cycles",
+    "Foreign cycles",
+}
+NOT_IN_THESE_PROGRAMS = {
+    "Malformed input",
+    "Misaligned data",
+    "Function modes",
+    "Early gradients",
+    "Deleter",
+    "Older consumers",
+}
+
+
+def observe(**variables):
+    """Before 2.10, stock torch has no table, and tvm-ffi falls back to capsules."""
+    variables["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = 1
+    lines = run(sys.executable, "-m", "support.programs", SEED, **variables).stdout.splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def differences(program, stock, ours):
+    (_, _, stock_crash), (_, _, our_crash) = stock[0], ours[0]
+    assert our_crash == 0, program
+    theirs, steps = {(step, fact): value for step, fact, value in stock[1:]}, []
+    for step, fact, value in ours[1:]:
+        steps = [*steps, step]
+        about = (program["source"], program["route"], steps, step)
+        if (step, fact) not in theirs:
+            if stock_crash:
+                yield Difference(*about, "crash", stock_crash, 0)
+                return
+        elif fact == "error" and value and theirs[step, fact]:
+            if theirs[step, fact][0] not in value:  # a subclass is caught as well
+                yield Difference(*about, fact, theirs[step, fact], value)
+        elif value != theirs[step, fact]:
+            yield Difference(*about, fact, theirs[step, fact], value)
+            if fact == "error" and step != "lazy clone of result":
+                return
+
+
+def test_only_the_listed_differences():
+    probe_kernels()
+    with ThreadPoolExecutor() as pool:
+        stock, ours = pool.submit(observe, TORCH_DLPACK_EXT_DISABLE=1), pool.submit(observe)
+    assert len(ours.result()) > 300
+    used, unlisted = set(), {}
+    for (program, theirs), (_, mine) in zip(stock.result(), ours.result(), strict=True):
+        for found in differences(program, theirs, mine):
+            reasons = {name for name, applies in INTENDED.items() if applies(found)}
+            used |= reasons
+            if not reasons:
+                unlisted.setdefault((found.source, found.route, found.fact), found)
+    assert not unlisted, "\n".join(
+        f"{d.source}, {d.route}, {d.step}: {d.fact} is {d.ours}, not {d.stock}"
+        for d in unlisted.values()
+    )
+    assert used >= set(INTENDED) - ONLY_ON_SOME_VERSIONS
+
+
+def test_the_manual_has_the_same_list():
+    page = (cxx.ROOT / "docs/differences.md").read_text()
+    assert set(re.findall(r"^\| \*\*(.*?)\*\*", page, re.M)) == {*INTENDED, *NOT_IN_THESE_PROGRAMS}
