@@ -2,8 +2,12 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n2
+CUDA_PYTHON := $(CURDIR)/.envs/cuda/bin/python
+# GPU_PYTHON=python3 uses that interpreter's own torch. It needs requirements/test.txt and NumPy.
+GPU_PYTHON ?= $(CUDA_PYTHON)
+STANDIN := $(CUDA_PYTHON) -m tools.standin
 NATIVE_SOURCES = $(shell find benchmarks csrc examples tests -name build -prune -o \
-                   \( -name '*.cpp' -o -name '*.h' \) -print)
+                   \( -name '*.cpp' -o -name '*.cu' -o -name '*.h' \) -print)
 FUZZ_RUNS ?= 10000000
 SOAK_SECONDS ?= 60
 
@@ -12,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
 
-.PHONY: demo test matrix environments lint format bench fuzz soak sanitize wheel library
+.PHONY: demo test cuda gpu matrix environments lint format bench fuzz soak sanitize wheel library
 
 demo: library
 	$(BIN)/python examples/tvm_ffi_kernel/demo.py
@@ -21,6 +25,18 @@ test: library
 	$(PYTEST)
 	TORCH_DLPACK_EXT_FORCE_ATEN=1 $(PYTEST) -m "contract and not once"
 
+cuda: .envs/cuda/ready
+	$(CUDA_PYTHON) -m torch_dlpack_ext build > /dev/null
+	$(STANDIN) -m pytest -q -n2 tests/cuda
+	TORCH_DLPACK_EXT_FORCE_ATEN=1 $(STANDIN) -m pytest -q -n2 -m contract tests/cuda
+	$(STANDIN) examples/tvm_ffi_kernel/side_stream.py
+
+gpu: $(if $(filter $(CUDA_PYTHON),$(GPU_PYTHON)),.envs/cuda/ready)
+	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU; try make cuda'"
+	$(GPU_PYTHON) -m torch_dlpack_ext build > /dev/null
+	$(GPU_PYTHON) -m pytest -q -rs tests/cuda
+	$(GPU_PYTHON) -m benchmarks --only cuda
+
 # TORCH="2.4 2.9" picks versions.
 matrix: .venv/ready
 	$(BIN)/python -m tools.matrix $(TORCH)
@@ -28,7 +44,8 @@ matrix: .venv/ready
 environments: .venv/ready
 	$(BIN)/python -m tools.matrix --no-test $(TORCH)
 
-lint: .venv/ready
+# The stand-in's headers come with CUDA's wheels.
+lint: .venv/ready .envs/cuda/ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -40,8 +57,9 @@ format: .venv/ready
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
-bench: library
+bench: library .envs/cuda/ready
 	$(BIN)/python -m benchmarks --chart docs/slots.svg
+	$(STANDIN) -m benchmarks --only cuda
 
 fuzz: library
 	PYTHONPATH=. $(BIN)/python tests/stress/fuzz.py $(FUZZ_RUNS)
@@ -63,4 +81,10 @@ library: .venv/ready
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements/dev.txt
 	TORCH_DLPACK_EXT_NO_BUILD=1 $(BIN)/python -m pip install --quiet --no-deps --editable .
+	touch $@
+
+.envs/cuda/ready: pyproject.toml requirements/cuda.txt requirements/test.txt
+	test -x $(CUDA_PYTHON) || $(PYTHON) -m venv .envs/cuda
+	$(CUDA_PYTHON) -m pip install --quiet -r requirements/cuda.txt
+	TORCH_DLPACK_EXT_NO_BUILD=1 $(CUDA_PYTHON) -m pip install --quiet --no-deps --editable .
 	touch $@

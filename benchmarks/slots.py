@@ -15,6 +15,7 @@ from torch_dlpack_ext.conformance._raw import Table, resident_bytes
 from .timing import Row, Timer, compare, statement
 
 HEADLINE = "2x3x4"
+LIVE_EXPORTS = 10_000_000
 SLOTS = {
     "borrow": "borrow",
     "export": "export and delete",
@@ -141,6 +142,25 @@ def run(device: str) -> dict[str, list[Row]]:
         f"Against our own time for a {HEADLINE} Tensor": level,
         "Rank 800, against our own time for rank 80": ranks,
     }
+
+
+def crowded_imports() -> dict[str, list[Row]]:
+    """Each import is timed against the peer's beside it, since the two states cannot take turns."""
+    ours, peer = addresses()
+    # Many sources, so that the addresses which an import looks up are not all in the cache.
+    tensors = [torch.ones(2, 3, 4) for _ in range(200)]
+
+    def imports(table: int) -> Timer:
+        loops = [loop("import", table, tensor, 100) for tensor in tensors]
+        return lambda: sum(each() for each in loops) / len(loops)
+
+    alone = compare("", imports(ours), imports(peer))
+    loop("keep", ours, tensors[0], LIVE_EXPORTS)()
+    crowded = compare("", imports(ours), imports(peer))
+    loop("keep", ours, tensors[0], -LIVE_EXPORTS)()
+    ratio = crowded.speedup / alone.speedup
+    row = Row("import and release", crowded.ours, crowded.ours * ratio, ratio, 1 / 1.2)
+    return {f"With {LIVE_EXPORTS:,} live exports, against our own time with none": [row]}
 
 
 def memory_growth(device: str) -> int:

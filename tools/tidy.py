@@ -17,8 +17,10 @@ def tidy(source: Path) -> int:
     flags += [f"-isystem{cxx.package_dir('nanobind') / 'include'}"]
     if "tvm_ffi" in str(source.relative_to(cxx.ROOT)):
         flags += [flag for flag in cxx.tvm_ffi_flags() if flag.startswith("-isystem")]
+    if source.parent.name == "cuda_standin":
+        flags += [f"-isystem{next(cxx.ROOT.glob('.envs/cuda/lib/*/*/nvidia/cu13/include'))}"]
     # The path analysis takes most of the time, and is for what users run.
-    checks = "-clang-analyzer-*" if source.parent.name == "native" else ""
+    checks = "-clang-analyzer-*" if source.parent.name in ("native", "cuda_standin") else ""
     if source.name == "fuzz.cpp":  # libFuzzer's header comes with the compiler
         resources = subprocess.check_output(["clang++", "-print-resource-dir"], text=True)
         flags += [f"-idirafter{resources.strip()}/include"]
@@ -34,7 +36,7 @@ def main() -> int:
     library = cxx.ROOT / "build/UnifiedSource.cpp"
     library.parent.mkdir(exist_ok=True)
     library.write_text(unity_source("key").replace('.cpp"', '.cpp"  // NOLINT'))
-    patterns = ("benchmarks/native/*.cpp", "examples/*/*.cpp", "tests/native/*.cpp")
+    patterns = ("benchmarks/native/*.cpp", "examples/*/*.cpp", "tests/*/*.cpp")
     sources = [library, *(path for pattern in patterns for path in cxx.ROOT.glob(pattern))]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         failures = sum(code != 0 for code in pool.map(tidy, sources))

@@ -1,0 +1,35 @@
+"""The slots and the native method on CUDA tensors, against torch's own."""
+
+import torch
+
+from tools import standin
+
+from . import slots
+from .conversions import with_methods
+from .timing import Row, compare, statement
+
+
+def run() -> dict[str, list[Row]]:
+    ours, peer = slots.addresses()
+    tensor, side, other = torch.empty(2, 3, 4, device="cuda"), *map(torch.cuda.Stream, [0, 0])
+
+    def versus(name: str, slot: str) -> Row:
+        return compare(name, slots.loop(slot, ours, tensor), slots.loop(slot, peer, tensor))
+
+    def exchange(name: str, stream: int) -> Row:
+        call = statement("t.__dlpack__(stream=s)", 2000, t=tensor, s=stream)
+
+        def timer() -> float:
+            torch.cuda.synchronize()
+            return call()
+
+        return compare(name, with_methods(True, timer), with_methods(False, timer))
+
+    rows = [versus(name, slot) for slot, name in slots.SLOTS.items()]
+    rows.append(versus("stream, the default one", "stream"))
+    with torch.cuda.stream(side):
+        rows.append(versus("stream, a side one", "stream"))
+        rows.append(exchange("`__dlpack__(stream=current)`", side.cuda_stream))
+        rows.append(exchange("`__dlpack__(stream=other)`", other.cuda_stream))
+    where = "the stand-in, not a GPU" if standin.is_active() else torch.cuda.get_device_name()
+    return {f"CUDA tensors on {where}, against torch {torch.__version__}": rows}

@@ -1,0 +1,231 @@
+"""The table's slots on CUDA tensors."""
+
+import ctypes
+import threading
+
+import pytest
+import torch
+
+from support import DTYPES, assert_refused, bytes_of, echo, numbered, same_storage
+from support.gpu import (
+    GPU,
+    allocate,
+    download,
+    needs_kernels,
+    needs_nvidia,
+    raw_memory,
+    runtime,
+    upload,
+)
+from support.special import CONTEXTS
+from tools import standin
+from torch_dlpack_ext import from_dlpack
+from torch_dlpack_ext.conformance import _raw
+from torch_dlpack_ext.conformance._raw import DLTensor, Foreign
+
+pytestmark = pytest.mark.contract
+VIEWS = (lambda t: t, lambda t: t[1:, ::2], lambda t: t.t(), lambda t: t[:1], lambda t: t[2, 3])
+
+
+def test_export_and_round_trip_of_every_dtype(slot, device):
+    for dtype, code in DTYPES.items():
+        for view in VIEWS:
+            host = view(numbered(dtype, 4, 6))
+            tensor = upload(host, device)
+            out = slot(tensor).value
+            assert (out.device, out.dtype) == ((GPU, device.index), code)
+            assert (out.data, out.byte_offset, out.strides) == (tensor.data_ptr(), 0, host.stride())
+            assert same_storage(echo(tensor), tensor)
+            assert bytes_of(download(echo(tensor))) == bytes_of(host)
+
+
+def test_no_elements(slot, device):
+    tensor = torch.empty(4, device=device)[2:2]
+    assert (slot(tensor).value.data, slot(tensor).value.device) == (None, (GPU, device.index))
+    assert (echo(tensor).shape, echo(tensor).device) == ((0,), device)
+    assert allocate(device, 0, 3).device == device
+
+
+def test_refusals(slot, device):
+    tensor = torch.empty(4, dtype=torch.complex64, device=device)
+    assert_refused(slot(tensor.conj()), "resolve_conj()")
+    assert_refused(slot(tensor.conj().imag), "resolve_neg()")
+    tensor.untyped_storage().resize_(0)
+    assert_refused(slot(tensor), "has 0 bytes")
+
+
+@pytest.mark.parametrize("withdrawn", ["tensor", "storage"])
+def test_a_stale_graph_output_keeps_torchs_error_and_remedy(slot, device, withdrawn):
+    tensor, message = (
+        torch.empty(2, device=device),
+        "overwritten by a later run.\nTo prevent that, clone it.",
+    )
+    if not hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
+        pytest.skip("this torch cannot withdraw a storage")
+    if withdrawn == "tensor":
+        torch._C._set_storage_access_error_msg(tensor, message)
+    else:
+        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
+    errors = [slot(tensor).error, pytest.raises(RuntimeError, from_dlpack, tensor).value]
+    for error in errors:
+        assert isinstance(error, BufferError) and isinstance(error, RuntimeError)
+        assert message.replace("\n", " ") in str(error)
+
+
+def test_copy_on_write_is_materialised_first(slot, device):
+    sibling = torch.arange(4).to(device)
+    lazy = torch._lazy_clone(sibling)
+    assert slot(lazy).value.data == lazy.data_ptr() != sibling.data_ptr()
+    torch.cuda.synchronize(device)
+    assert lazy.tolist() == [0, 1, 2, 3]
+
+
+def test_an_export_holds_the_memory_until_any_thread_deletes_it(table, device):
+    tensor = torch.arange(1024).to(device)
+    before, managed = torch.cuda.memory_allocated(device), table.export(tensor).value
+    del tensor
+    assert torch.cuda.memory_allocated(device) == before
+    thread = threading.Thread(target=managed.delete, kwargs={"with_gil": False})
+    thread.start()
+    thread.join()
+    assert torch.cuda.memory_allocated(device) == before - 8192
+
+
+def test_a_gradient_on_the_engines_own_thread_is_held(device):
+    class Copy(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+
+        @staticmethod
+        def backward(_, gradient):
+            result = gradient.clone()
+            kept.append((echo(result), threading.get_ident()))
+            return result
+
+    kept, leaf = [], torch.ones(4).to(device).requires_grad_()
+    Copy.apply(leaf).backward(torch.ones(4).to(device))
+    ((gradient, thread),) = kept
+    assert thread != threading.get_ident()
+    assert leaf.grad.data_ptr() != gradient.data_ptr()
+
+
+@needs_nvidia
+@pytest.mark.parametrize("device_type", [_raw.CUDA, _raw.CUDA_MANAGED])
+def test_import_before_cuda_is_initialised(table, device, device_type):
+    address = raw_memory(device, managed=device_type != _raw.CUDA)
+    foreign = Foreign(device=(device_type, device.index), data=address, byte_offset=8)
+    assert not torch.cuda.is_initialized()
+    tensor = table.import_(foreign.managed).value
+    assert (tensor.device, tensor.data_ptr()) == (device, address + 8)
+    assert tensor.copy_(torch.ones(2, 3)).clone().tolist() == [[1] * 3] * 2
+    if device_type == _raw.CUDA_MANAGED:
+        assert ctypes.c_float.from_address(address + 8).value == 1
+    del tensor
+    assert foreign.deleted == 1
+
+
+@needs_nvidia
+@pytest.mark.parametrize(("dtype", "offset"), [((2, 16, 1), 1), ((2, 32, 1), 2), ((5, 64, 1), 4)])
+def test_an_element_off_its_size_is_refused(table, device, dtype, offset):
+    foreign = Foreign(dtype=dtype, device=(GPU, device.index), data=raw_memory(device) + offset)
+    assert_refused(table.import_(foreign.managed), "not aligned")
+    assert foreign.deleted == 0
+
+
+def test_a_device_beyond_the_last_is_refused(table, device):
+    assert table.stream(GPU, device.index).code == 0
+    for index in (torch.cuda.device_count(), -1, 256):
+        assert_refused(table.stream(GPU, index), "torch has no device")
+        assert_refused(table.import_(Foreign(device=(GPU, index)).managed), "torch has no device")
+
+
+def test_allocation_before_cuda_is_initialised(device):
+    assert not torch.cuda.is_initialized()
+    assert allocate(device, 4).copy_(torch.ones(4)).tolist() == [1] * 4
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_real_memory_whatever_mode_is_active(device, context):
+    torch.cuda.init()
+    tensor = CONTEXTS[context](lambda: allocate(device, 4))
+    assert (type(tensor), tensor.device) == (torch.Tensor, device)
+    assert torch.cuda.memory_allocated(device) == 512
+
+
+def test_an_allocation_belongs_to_the_current_stream(device, side):
+    address = allocate(device, 100).data_ptr()
+    (segment,) = [s for s in torch.cuda.memory_snapshot() if s["address"] == address]
+    assert (segment["stream"], segment["device"]) == (side.cuda_stream, device.index)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_record_stream_delays_reuse(device, recorded):
+    tensor, other = allocate(device, 1024), torch.cuda.Stream(device)
+    address = tensor.data_ptr()
+    with torch.cuda.stream(other):
+        if not standin.is_active():
+            torch.cuda._sleep(10**9)
+        tensor[:512].copy_(tensor[512:])
+    if recorded:
+        tensor.record_stream(other)
+    del tensor
+    assert torch.cuda.memory_allocated(device) == 0
+    assert (allocate(device, 1024).data_ptr() != address) == recorded
+
+
+def test_an_allocation_can_grow(device):
+    tensor = allocate(device, 2).copy_(torch.ones(2))
+    assert tensor.resize_(4096)[:2].tolist() == [1, 1]
+
+
+@needs_kernels
+def test_deterministic_mode_fills(device):
+    torch.use_deterministic_algorithms(True)
+    assert allocate(device, 4).isnan().all()
+
+
+def test_out_of_memory(table, device):
+    outcome = table.allocate(DLTensor.make((2**40,), device=(GPU, device.index)))
+    ((kind, message),) = outcome.error
+    assert (kind, "CUDA out of memory" in message) == ("MemoryError", GPU == _raw.CUDA)
+
+
+def test_pinned_memory(slot, table, device):
+    assert slot(torch.ones(4).pin_memory()).value.device == (_raw.CPU, 0)
+    host = _raw.ROCM_HOST if torch.version.hip else _raw.CUDA_HOST
+    managed = table.allocate(DLTensor.make((4,), device=(host, 0))).value
+    assert table.import_(managed).value.is_pinned()
+
+
+def test_every_kind_of_stream(table, device):
+    streams = [torch.cuda.Stream(device, priority) for priority in (0, -1) for _ in range(40)]
+    streams.append(torch.cuda.default_stream(device))
+    if GPU == _raw.CUDA:
+        handle = ctypes.c_void_p()
+        with torch.cuda.device(device):
+            runtime("cudaStreamCreateWithFlags", ctypes.byref(handle), 1)
+        streams.append(torch.cuda.ExternalStream(handle.value, device))
+    for stream in streams * 2:
+        with torch.cuda.stream(stream):
+            for index in range(torch.cuda.device_count()):
+                expected = torch.cuda.current_stream(index).cuda_stream
+                assert table.stream(GPU, index).value == expected
+            assert table.stream(GPU, device.index).value == stream.cuda_stream
+
+
+def test_threads_each_have_their_stream_and_share_the_allocator(table, device):
+    def work(number):
+        with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+            for _ in range(200):
+                tensor = echo(allocate(device, 4).copy_(torch.full((4,), number)))
+                seen.add(
+                    table.stream(GPU, device.index).value == stream.cuda_stream
+                    and tensor.tolist() == [number] * 4
+                )
+        seen.add(number + 2)
+
+    seen, threads = set(), [threading.Thread(target=work, args=[n]) for n in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+    assert (seen, torch.cuda.memory_allocated(device)) == ({True, 2, 3, 4, 5}, 0)

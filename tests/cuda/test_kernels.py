@@ -1,0 +1,60 @@
+"""Real kernels: the example's, and CuPy's."""
+
+import shutil
+
+import pytest
+import torch
+import tvm_ffi
+
+import torch_dlpack_ext
+from support import NATIVE
+from support.gpu import FRESH, being_written, needs_kernels, needs_nvidia
+from tools import cxx
+
+pytestmark = needs_nvidia
+
+
+@pytest.fixture
+def multiply_add():
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    flags = [flag.replace("-isystem", "-isystem=") for flag in cxx.tvm_ffi_flags()]
+    source = cxx.ROOT / "examples/tvm_ffi_kernel/kernel.cu"
+    library = cxx.build([source], ["-shared", "-Xcompiler=-fPIC", *flags], "nvcc")
+    return tvm_ffi.load_module(str(library)).multiply_add
+
+
+def test_the_example_compiles_and_checks_its_arguments(device, multiply_add):
+    empty, small = torch.empty(0, device=device), torch.empty(2, device=device)
+    assert multiply_add(empty, empty, empty).device == device
+    with pytest.raises(ValueError, match="one size on one GPU"):
+        multiply_add(small, small, empty)
+
+
+@needs_kernels
+def test_the_example_on_a_side_stream(device, side, multiply_add):
+    values = being_written(side).float()
+    assert multiply_add(values, values, values).tolist() == [v * v + v for v in FRESH]
+
+
+@needs_kernels
+def test_the_example_in_a_graph(device, side, multiply_add):
+    values, graph = torch.ones(1000, device=device), torch.cuda.CUDAGraph()
+    multiply_add(values, values, values)  # loads the kernel
+    with torch.cuda.graph(graph, stream=side):
+        result = multiply_add(values, values, values)
+    values.fill_(3)
+    graph.replay()
+    assert result.tolist() == [12] * 1000
+
+
+@needs_kernels
+@pytest.mark.parametrize("protocol", [True, False], ids=["native", "stock"])
+def test_cupy_in_both_directions(device, side, protocol):
+    cupy = pytest.importorskip("cupy")
+    torch_dlpack_ext.install(protocol=protocol)
+    with cupy.cuda.Device(device.index), cupy.cuda.Stream(non_blocking=True) as stream:
+        doubled = cupy.from_dlpack(being_written(side)) * 2
+        assert torch_dlpack_ext.from_dlpack(doubled).tolist() == [2 * v for v in FRESH]
+        assert torch_dlpack_ext.from_dlpack(doubled[::-1]).tolist() == [2 * v for v in FRESH]
+        assert cxx.module(NATIVE / "kit_streams.cpp").stream_of_call(doubled, doubled) == stream.ptr
