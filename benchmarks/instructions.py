@@ -5,7 +5,6 @@ torch, and fails where a slot has lost more than 5% against it.
 """
 
 import argparse
-import os
 import re
 import subprocess
 import sys
@@ -30,7 +29,6 @@ def _run_slots(libraries: list[str]) -> None:
     loops = [
         slots.loop(s, native.table_address, tensor, CALLS) for native in natives for s in SLOTS
     ]
-    subprocess.run(["callgrind_control", "--instr=on", str(os.getpid())], capture_output=True)
     for loop in loops:
         loop()
 
@@ -44,7 +42,7 @@ def main() -> int:
         _run_slots(arguments.libraries)
         return 0
     with tempfile.TemporaryDirectory() as folder:
-        options = [f"--callgrind-out-file={folder}/out", "--instr-atstart=no", "--quiet"]
+        options = [f"--callgrind-out-file={folder}/out", "--quiet"]
         options += [f"--{when}=time_{s}" for s in SLOTS for when in ("zero-before", "dump-after")]
         command = [sys.executable, "-m", __spec__.name, "--inside", *arguments.libraries]
         subprocess.run(["valgrind", "--tool=callgrind", *options, *command], check=True)
