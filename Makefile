@@ -59,6 +59,7 @@ format: .venv/ready
 
 bench: library .envs/cuda/ready
 	$(BIN)/python -m benchmarks --chart docs/slots.svg
+	$(CUDA_PYTHON) -m benchmarks --only operators
 	$(STANDIN) -m benchmarks --only cuda
 
 fuzz: library

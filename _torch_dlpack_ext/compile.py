@@ -36,7 +36,8 @@ if sys.platform == "linux":
 
 def unity_source(key: str) -> str:
     """All sources as one unit: torch's headers are parsed once, and calls inline across files."""
-    sources = [*sorted(SOURCE_DIR.glob("torch/*.cpp")), *sorted(SOURCE_DIR.glob("module/*.cpp"))]
+    layers = ("torch", "operator", "module")
+    sources = [path for layer in layers for path in sorted(SOURCE_DIR.glob(f"{layer}/*.cpp"))]
     includes = "".join(f'#include "{path.parent.name}/{path.name}"\n' for path in sources)
     return f'#define TORCH_DLPACK_EXT_KEY "{key}"\n{includes}'
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import chart, conversions, cuda, kit, slots, startup
+from . import chart, conversions, cuda, kit, operators, slots, startup
 from .timing import Row, table
 
 SUITES = ("slots", "conversions", "kit", "startup")
@@ -15,7 +15,7 @@ FLAT_BYTES = 1 << 20
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=(*SUITES, "cuda"), default=SUITES)
+    parser.add_argument("--only", nargs="+", choices=(*SUITES, "operators", "cuda"), default=SUITES)
     parser.add_argument("--device", default="cpu", help="for the slots")
     parser.add_argument("--chart", type=Path, help="draw the slots' headline rows to this file")
     arguments = parser.parse_args()
@@ -36,6 +36,8 @@ def main() -> int:
         print(f"Ten million round trips: resident memory grew by {growth} bytes.\n")
         verdicts.append(growth < FLAT_BYTES)
         show(slots.crowded_imports())
+    if "operators" in arguments.only:
+        show(operators.run())
     if "cuda" in arguments.only:
         show(cuda.run())
     if "conversions" in arguments.only:

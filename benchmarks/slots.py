@@ -57,9 +57,13 @@ def addresses() -> tuple[int, int]:
     return ours, peer
 
 
+@functools.cache
+def loops() -> ctypes.PyDLL:
+    return ctypes.PyDLL(str(cxx.shared(Path(__file__).parent / "native/slot_loops.cpp")))
+
+
 def loop(slot: str, table: int, tensor: torch.Tensor, calls: int = 20_000) -> Timer:
-    loops = cxx.shared(Path(__file__).parent / "native/slot_loops.cpp")
-    function = ctypes.PyDLL(str(loops))[f"time_{slot}"]
+    function = loops()[f"time_{slot}"]
     function.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_int64)
     function.restype = ctypes.c_double
 
@@ -151,8 +155,8 @@ def crowded_imports() -> dict[str, list[Row]]:
     tensors = [torch.ones(2, 3, 4) for _ in range(200)]
 
     def imports(table: int) -> Timer:
-        loops = [loop("import", table, tensor, 100) for tensor in tensors]
-        return lambda: sum(each() for each in loops) / len(loops)
+        timers = [loop("import", table, tensor, 100) for tensor in tensors]
+        return lambda: sum(timer() for timer in timers) / len(timers)
 
     alone = compare("", imports(ours), imports(peer))
     loop("keep", ours, tensors[0], LIVE_EXPORTS)()

@@ -11,11 +11,15 @@ from _torch_dlpack_ext import library as _library
 from _torch_dlpack_ext import settings as _settings
 from _torch_dlpack_ext import tables as _tables
 
+from ._operator.api import custom_op
+from ._operator.kernel import LazyKernel
 from ._status import Status, status
 
 __version__ = "0.1.0"
 __all__ = [
+    "LazyKernel",
     "Status",
+    "custom_op",
     "exchange_api",
     "from_dlpack",
     "get_include",

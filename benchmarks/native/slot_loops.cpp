@@ -36,6 +36,9 @@ bool import_and_release(const DLPackExchangeAPI* table, DLManagedTensorVersioned
 
 extern "C" {
 
+// Callgrind writes out its count here.
+void end_of_count() {}
+
 double time_borrow(const DLPackExchangeAPI* table, PyObject* tensor, int64_t calls) {
   DLTensor out;
   return time_calls(calls,

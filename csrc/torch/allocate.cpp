@@ -36,24 +36,38 @@ DLX_INLINE bool fills_new_memory() {
          context.deterministicFillUninitializedMemory();
 }
 
-DLX_NOINLINE StoragePtr any_storage(const dlx::View& wanted, c10::ScalarType dtype, int64_t bytes) {
-  const DLDeviceType type = wanted.device().device_type;
-  if (type == kDLCUDAManaged) refuse("torch has no allocator for cuda_managed; ask for cuda");
-  const bool pinned = dlx::is_host(type) && type != kDLCPU;
-  // Pinned memory needs the GPU that it is pinned for.
-  if (pinned) Devices::to_torch({type == kDLCUDAHost ? kDLCUDA : kDLROCM, 0});
-  const c10::Device device = Devices::to_torch(wanted.device());
-  if (device.is_cuda() && Devices::is_tuned(c10::kCUDA) && !fills_new_memory()) {
-    c10::Allocator* allocator = gpu_allocator(device);
-    const c10::DeviceGuard on_device(device);
-    return storage_from(allocator, bytes);
-  }
-  const c10::IntArrayRef shape(wanted.shape().data(), wanted.shape().size());
+StoragePtr storage_of_empty(c10::IntArrayRef shape, c10::ScalarType dtype, c10::Device device,
+                            bool pinned) {
   const at::Tensor tensor = aten::empty(shape, dtype, device, pinned);
   return StoragePtr::reclaim_copy(tensor.storage().unsafeGetStorageImpl());
 }
 
+DLX_NOINLINE StoragePtr any_storage(const dlx::View& wanted, c10::ScalarType dtype) {
+  const DLDeviceType type = wanted.device().device_type;
+  if (type == kDLCUDAManaged) refuse("torch has no allocator for cuda_managed; ask for cuda");
+  const c10::IntArrayRef shape(wanted.shape().data(), wanted.shape().size());
+  if (!dlx::is_host(type) || type == kDLCPU) {
+    return allocate_storage(shape, dtype, Devices::to_torch(wanted.device()));
+  }
+  // Pinned memory needs the GPU that it is pinned for.
+  Devices::to_torch({type == kDLCUDAHost ? kDLCUDA : kDLROCM, 0});
+  return storage_of_empty(shape, dtype, c10::kCPU, /*pinned=*/true);
+}
+
 }  // namespace
+
+StoragePtr allocate_storage(c10::IntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
+  auto bytes = static_cast<int64_t>(c10::elementSize(dtype));
+  bool fits = true;
+  for (const int64_t size : shape) fits &= dlx::detail::multiply(bytes, size, bytes);
+  if (!fits || !Devices::is_tuned(device.type()) || fills_new_memory()) {
+    return storage_of_empty(shape, dtype, device, /*pinned=*/false);
+  }
+  if (device.is_cpu()) return storage_from(c10::GetCPUAllocator(), bytes);
+  c10::Allocator* allocator = gpu_allocator(device);
+  const c10::DeviceGuard on_device(device);
+  return storage_from(allocator, bytes);
+}
 
 dlx::Tensor allocate(const DLTensor& prototype) {
   const int64_t elements = dlx::detail::count_elements(prototype);
@@ -64,7 +78,7 @@ dlx::Tensor allocate(const DLTensor& prototype) {
     dlx::Builder<StorageHold, BlockPool> builder(
         StorageHold(on_cpu && Devices::is_tuned(c10::kCPU) && !fills_new_memory()
                         ? storage_from(c10::GetCPUAllocator(), bytes)
-                        : any_storage(dlx::View(prototype), dtype, bytes)),
+                        : any_storage(dlx::View(prototype), dtype)),
         prototype.ndim);
     return builder.data(bytes == 0 ? nullptr : builder.owner().storage()->mutable_data())
         .dtype(prototype.dtype)

@@ -10,6 +10,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/detail/XPUHooksInterface.h>
 #include <c10/core/Stream.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/Export.h>
 #include <torch/version.h>
 
@@ -47,6 +48,9 @@ inline constexpr bool kRewritesStrides = !TORCH_AT_LEAST(2, 10);
 
 // Whether __dlpack__(stream=None) makes the default stream wait.
 inline constexpr bool kNoStreamIsTheDefault = TORCH_AT_LEAST(2, 9);
+
+// Whether a custom operator fails when it mutates an inference tensor outside inference mode.
+inline constexpr bool kRefusesInferenceWrites = !TORCH_AT_LEAST(2, 5);
 
 // How a Python tensor begins.
 struct TensorObject {
@@ -102,6 +106,25 @@ inline size_t count_users(c10::StorageImpl& storage) {
 #endif
   return references;
 }
+
+// The thread's dispatch keys, with one lookup of its storage where the platform allows that.
+class LocalKeys {
+ public:
+#ifdef _MSC_VER
+  c10::impl::LocalDispatchKeySet get() const { return c10::impl::tls_local_dispatch_key_set(); }
+  void set_excluded(c10::DispatchKeySet keys) const {
+    c10::impl::LocalDispatchKeySet all = get();
+    all.excluded_ = keys;
+    c10::impl::_force_tls_local_dispatch_key_set(all);
+  }
+#else
+  DLX_INLINE c10::impl::LocalDispatchKeySet get() const { return *keys_; }
+  DLX_INLINE void set_excluded(c10::DispatchKeySet keys) const { keys_->set_excluded(keys); }
+
+ private:
+  c10::impl::PODLocalDispatchKeySet* keys_ = &c10::impl::raw_local_dispatch_key_set;
+#endif
+};
 
 // The device_id that ATen gives an XPU device.
 inline int32_t xpu_dlpack_id(c10::DeviceIndex index) {

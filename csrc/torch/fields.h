@@ -27,4 +27,16 @@ struct Fields : c10::TensorImpl {
   }
 };
 
+// NULL for a tensor that autograd has never touched.
+DLX_INLINE const c10::AutogradMetaInterface* autograd_state_of(const c10::TensorImpl& impl);
+
+// An explicit instantiation may name a private member, and the compiler still checks its use.
+template <auto kMember>
+struct AutogradAccess {
+  friend const c10::AutogradMetaInterface* autograd_state_of(const c10::TensorImpl& impl) {
+    return (impl.*kMember).get();
+  }
+};
+template struct AutogradAccess<&c10::TensorImpl::autograd_meta_>;
+
 }  // namespace torch_dlpack_ext

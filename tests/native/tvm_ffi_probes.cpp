@@ -1,4 +1,5 @@
 // tvm-ffi kernels that show what a kernel is given.
+#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
@@ -6,6 +7,7 @@
 #include <dlfcn.h>
 
 #include <cstdint>
+#include <utility>
 
 namespace {
 
@@ -40,11 +42,47 @@ ffi::Tensor device_copy(ffi::TensorView in) {
   return out;
 }
 
+// Owning parameters, which outlive the call.
+ffi::Array<ffi::Tensor> kept;
+void keep(ffi::Tensor tensor, const ffi::Array<ffi::Tensor>& others) {
+  kept = others;
+  kept.push_back(std::move(tensor));
+}
+ffi::Array<ffi::Tensor> take_kept() { return std::exchange(kept, {}); }
+
+bool holds_gil(ffi::TensorView /*tensor*/) {
+  return reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Check"))() != 0;
+}
+
+int64_t allocator() {
+  return reinterpret_cast<intptr_t>(TVMFFIEnvGetDLPackManagedTensorAllocator());
+}
+
+void fail(ffi::TensorView /*tensor*/, const ffi::String& kind) {
+  throw ffi::Error(kind, "from the kernel", "");
+}
+
 }  // namespace
+
+// Gives all its arguments to the Python function "test.callback", and returns that one's result.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_call_back(void* /*self*/, const TVMFFIAny* args,
+                                                      int32_t count, TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  ffi::Function::GetGlobalRequired("test.callback")
+      .CallPacked(reinterpret_cast<const ffi::AnyView*>(args), count,
+                  reinterpret_cast<ffi::Any*>(result));
+  TVM_FFI_SAFE_CALL_END();
+}
 
 // NOLINTBEGIN(*-unused-parameter)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocate_like, allocate_like);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(stream_of, stream_of);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(copy_on, copy_on);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_copy, device_copy);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(keep, keep);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(take_kept, take_kept);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(holds_gil, holds_gil);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocator, allocator);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(fail, fail);
 // NOLINTEND(*-unused-parameter)

@@ -1,0 +1,196 @@
+#include "tvm_ffi_call.h"
+
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include <dlx/python/lifetime.h>
+
+#include "../torch/stream.h"
+#include "../torch/table.h"
+#include "attributes.h"
+#include "signature.h"
+#include "tensor_object.h"
+
+namespace torch_dlpack_ext::op {
+namespace {
+
+namespace py = dlx::python;
+
+ffi::Function* read_function(PyObject* description, const char* name) {
+  return reinterpret_cast<ffi::Function*>(number_attribute(description, name));
+}
+
+}  // namespace
+
+// Packed values in room that the caller gives, which are released at the end.
+class NativeFunction::Arguments {
+ public:
+  Arguments(const NativeFunction& function, ffi::Any* room)
+      : function_(function), first_(room), end_(room) {}
+  Arguments(const Arguments&) = delete;
+  Arguments& operator=(const Arguments&) = delete;
+  DLX_INLINE ~Arguments() {
+    for (ffi::Any* value = first_; value != end_; ++value) {
+      if (value->type == ffi::kTensor) {
+        TensorObject* tensor = TensorObject::around(value->object);
+        if (tensor->recycle()) continue;
+        tensor->settle();
+      }
+      function_.release(*value);
+    }
+  }
+
+  template <ffi::Object* (*kPackTensor)(PyObject*)>
+  DLX_INLINE bool pack(PyObject* const* values, size_t count) {
+    for (PyObject* const* value = values; value != values + count; ++value, ++end_) {
+      if (is_tensor(*value)) {
+        end_->object = kPackTensor(*value);
+        end_->type = ffi::kTensor;
+        end_->padding = 0;
+      } else if (!function_.pack(*value, *end_)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  // Before a result is converted, since it may be one of these.
+  void settle() const noexcept {
+    for (ffi::Any* value = first_; value != end_; ++value) {
+      if (value->type == ffi::kTensor) TensorObject::around(value->object)->settle();
+    }
+  }
+
+  DLX_INLINE void pass_to(ffi::Function* function, Outcome& outcome) const {
+    outcome.code =
+        function->call(function, first_, static_cast<int32_t>(end_ - first_), &outcome.result);
+  }
+
+ private:
+  const NativeFunction& function_;
+  ffi::Any* first_;
+  ffi::Any* end_;
+};
+
+NativeFunction::NativeFunction(PyObject* description)
+    : function_(read_function(description, "handle")),
+      make_array_(read_function(description, "array_handle")),
+      releases_gil_(flag_attribute(description, "releases_gil")),
+      finish_(attribute(description, "finish")),
+      dtypes_(attribute(description, "dtypes")),
+      owner_(py::Ref::share(description)) {
+  const py::Ref symbols = attribute(description, "symbols");
+  if (PyBytes_Size(symbols.get()) != sizeof(library_)) {
+    dlx::fail(dlx::ErrorKind::kValue, "the list of tvm-ffi's symbols does not fit the library");
+  }
+  std::memcpy(&library_, PyBytes_AS_STRING(symbols.get()), sizeof(library_));
+}
+
+DLX_INLINE void NativeFunction::release(const ffi::Any& value) const {
+  if (value.type >= ffi::kFirstObject) library_.release(value.object);
+}
+
+DLX_NOINLINE bool NativeFunction::pack(PyObject* value, ffi::Any& out) const {
+  out = {};
+  if (PyFloat_CheckExact(value)) {
+    out.real = PyFloat_AS_DOUBLE(value);
+    out.type = ffi::kFloat;
+  } else if (PyLong_Check(value)) {
+    out.integer = PyLong_AsLongLong(value);
+    out.type = PyBool_Check(value) ? ffi::kBool : ffi::kInt;
+  } else if (PyUnicode_CheckExact(value)) {
+    Py_ssize_t size = 0;
+    const char* text = PyUnicode_AsUTF8AndSize(value, &size);
+    if (text == nullptr) throw py::PythonError();
+    const ffi::Bytes bytes{text, static_cast<size_t>(size)};
+    if (library_.make_string(&bytes, &out) != 0) to_python({-1, {}});
+  } else if (PyList_CheckExact(value)) {
+    return pack_list(value, out);
+  } else if (value != Py_None) {
+    PyObject* packed = PyDict_GetItem(dtypes_.get(), value);
+    if (packed == nullptr) return false;
+    const auto bits = static_cast<uint32_t>(PyLong_AsUnsignedLong(packed));
+    out.dtype = {static_cast<uint8_t>(bits), static_cast<uint8_t>(bits >> 8),
+                 static_cast<uint16_t>(bits >> 16)};
+    out.type = ffi::kDataType;
+  }
+  return true;
+}
+
+DLX_NOINLINE bool NativeFunction::pack_list(PyObject* list, ffi::Any& out) const {
+  std::vector<ffi::Any> room(PyList_GET_SIZE(list));
+  Arguments items(*this, room.data());
+  if (!items.pack<TensorObject::own>(PySequence_Fast_ITEMS(list), room.size())) return false;
+  Outcome array{};
+  items.pass_to(make_array_, array);
+  if (array.code != 0) to_python(array);
+  out = array.result;
+  return true;
+}
+
+py::Ref NativeFunction::call(PyObject* const* values, size_t count, int gpu) const {
+  ffi::Any room[kMostArguments];
+  Arguments arguments(*this, room);
+  if (DLX_UNLIKELY(!arguments.pack<TensorObject::borrow>(values, count))) return {};
+
+  const DLDevice device{Devices::gpu_type(), gpu};
+  void* stream = gpu < 0 ? nullptr : current_stream(device);
+  void* previous_stream = nullptr;
+  if (gpu >= 0 &&
+      library_.set_stream(device.device_type, device.device_id, stream, &previous_stream) != 0) {
+    return to_python({-1, {}});
+  }
+  const ffi::Allocator allocator = table().raw()->managed_tensor_allocator;
+  ffi::Allocator previous_allocator = nullptr;
+  library_.set_allocator(allocator, 0, &previous_allocator);
+
+  Outcome outcome{};
+  if (releases_gil_) {
+    const py::detail::GilRelease unlocked;
+    arguments.pass_to(function_, outcome);
+  } else {
+    arguments.pass_to(function_, outcome);
+  }
+
+  if (previous_allocator != allocator) library_.set_allocator(previous_allocator, 0, nullptr);
+  if (previous_stream != stream) {
+    library_.set_stream(device.device_type, device.device_id, previous_stream, nullptr);
+  }
+  if (outcome.code == 0 && outcome.result.type == ffi::kNone) return py::Ref::share(Py_None);
+  arguments.settle();
+  return to_python(outcome);
+}
+
+DLX_NOINLINE py::Ref NativeFunction::to_python(const Outcome& outcome) const {
+  const ffi::Any& result = outcome.result;
+  // The kernel saw a signal, or called Python and left its exception.
+  if (PyErr_Occurred() != nullptr) {
+    py::PythonError pending;
+    if (outcome.code == 0) release(result);
+    throw std::move(pending);
+  }
+  if (outcome.code == 0 && result.type == ffi::kTensor) {
+    DLManagedTensorVersioned* managed = nullptr;
+    void* tensor = nullptr;
+    if (library_.export_tensor(result.object, &managed) == 0) {
+      if (table().raw()->managed_tensor_to_py_object_no_sync(managed, &tensor) == 0) {
+        release(result);
+        return py::Ref::steal(static_cast<PyObject*>(tensor));
+      }
+      PyErr_Clear();  // from_dlpack may still copy it
+      managed->deleter(managed);
+    }
+  }
+  const py::Ref address = py::checked(PyLong_FromVoidPtr(const_cast<Outcome*>(&outcome)));
+  return py::checked(PyObject_CallOneArg(finish_.get(), address.get()));
+}
+
+int NativeFunction::relay(void* /*self*/, const ffi::Any* args, int32_t /*count*/,
+                          ffi::Any* result) noexcept {
+  const auto* outcome = reinterpret_cast<const Outcome*>(args[0].integer);
+  if (outcome->code == 0) *result = outcome->result;
+  return outcome->code;  // an error still lies in tvm-ffi's own place for this thread
+}
+
+}  // namespace torch_dlpack_ext::op

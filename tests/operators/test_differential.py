@@ -1,0 +1,54 @@
+"""Our custom_op against torch's, on seeded schemas, arguments and contexts."""
+
+import os
+import types
+from random import Random
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from support.operator_programs import CONTEXTS, Definition, observe
+from support.operators import define, is_direct
+from torch_dlpack_ext import custom_op
+
+SEED = os.environ.get("DIFFERENTIAL_SEED", "0")
+OPERATORS, CALLS = 40, 5
+
+
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_a_call_is_what_torchs_would_be(context):
+    state, succeeded, calls = types.SimpleNamespace(), 0, 2 if context == "skipped frame" else CALLS
+    for number in range(OPERATORS):
+        definition = Definition.draw(Random(f"{SEED} {context} {number}"), f"op{number}")
+        operators = [
+            definition.define(how, namespace, state)
+            for how, namespace in ((custom_op, "ours"), (torch.library.custom_op, "stock"))
+        ]
+        for call in range(calls):
+            seen = []
+            for operator in operators:
+                random = Random(f"{SEED} {context} {number} {call}")
+                state.fault = definition.draw_fault(random)
+                args, kwargs = definition.draw_arguments(random)
+                seen.append(observe(operator, state, context, args, kwargs))
+            assert seen[0] == seen[1], f"{definition.source()}\n{definition}\n{state.fault}"
+            succeeded += bool(seen[0]["kernel"])
+    assert succeeded > OPERATORS * calls / 5 or context in ("another kernel", "no backend")
+
+
+@pytest.mark.parametrize("caller", ["operator", "overload", "packet", "jvp", "jvp of vmap"])
+def test_a_tangent_raises_where_torch_drops_it(caller):
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    operator, x = define(double), torch.ones(2)
+    overload = operator._opoverload
+    call = {"overload": overload, "packet": overload.overloadpacket}.get(caller, operator)
+    with pytest.raises(NotImplementedError, match="forward-mode tangent"):
+        if caller.startswith("jvp"):
+            torch.func.jvp(torch.vmap(call) if "vmap" in caller else call, (x,), (x,))
+        with forward_ad.dual_level():
+            assert call(x).tolist() == [2, 2]
+            call(forward_ad.make_dual(x, x))
+    assert is_direct(lambda: operator(x))

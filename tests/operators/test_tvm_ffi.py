@@ -1,0 +1,231 @@
+"""A tvm-ffi function as the kernel gets all that tvm-ffi's own call gives it."""
+
+import gc
+import os
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import tvm_ffi
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from support import SANITIZED, multiply_add, probe_kernels, run, same_storage
+from support.operators import define, is_direct, python_frames_of
+from support.special import shrunk
+from tools import cxx
+from torch_dlpack_ext import LazyKernel
+from torch_dlpack_ext.conformance._raw import Table, resident_bytes
+
+X = torch.arange(6.0).reshape(2, 3)
+IS_KNOWN = "UNKNOWN_TVM_FFI" not in os.environ
+THREE = "(Tensor a, Tensor b, Tensor c) -> Tensor"
+
+
+def calling_back(callback, schema, **options):
+    tvm_ffi.register_global_func("test.callback", callback, override=True)
+    return define(probe_kernels().call_back, schema=schema, **options)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, lambda f: LazyKernel(lambda: f)], ids=["given", "lazy"]
+)
+def test_no_python_runs_where_the_abi_is_known(wrap):
+    operator = define(wrap(multiply_add()), schema=THREE)
+    assert torch.equal(operator(X, X, X), X * X + X)
+    assert (python_frames_of(lambda: operator(X, X, X)) == []) == IS_KNOWN
+    assert is_direct(lambda: operator(X, X, X))
+
+
+def test_it_needs_a_schema():
+    with pytest.raises(ValueError, match="give schema="):
+        define(multiply_add())
+
+
+def test_the_result_comes_from_our_allocator(route):
+    result = route(define(multiply_add(), schema=THREE))(X, X, X)
+    assert type(result) is torch.Tensor and result.resize_(100).numel() == 100
+    operator = calling_back(lambda _: probe_kernels().allocator(), "(Tensor x) -> int")
+    assert route(operator)(X) == Table.of(torch.Tensor).allocate_slot
+    assert probe_kernels().allocator() == 0
+
+
+@pytest.mark.parametrize("releases", [True, False])
+def test_the_gil_is_released_as_the_function_says(route, releases):
+    function = probe_kernels().holds_gil
+    function.release_gil = releases
+    assert route(define(function, schema="(Tensor x) -> bool"))(X) is not releases
+
+
+def plain(value):
+    if isinstance(value, tvm_ffi.Tensor | torch.Tensor):
+        array = np.from_dlpack(value)
+        return array.tolist(), array.strides
+    if isinstance(value, tvm_ffi.Array):
+        return [plain(item) for item in value]
+    return type(value), str(value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("Tensor", X.t()[1:]),
+        ("Tensor", torch.tensor(3)),
+        ("Tensor", torch.ones(0, 2)),
+        ("Tensor", torch.arange(128).reshape((2,) * 7)),
+        ("Tensor?", None),
+        ("Tensor[]", [X, X[1]]),
+        ("Tensor?[]", (None, X)),
+        ("int", -(2**63)),
+        ("int[]", [1, 2]),
+        ("float", 0.25),
+        ("bool", True),
+        ("Scalar", 2),
+        ("str", "short"),
+        ("str", "longer than a word, with \0 and \u00e9"),
+        ("ScalarType", torch.bfloat16),
+        ("Device", torch.device("cpu")),
+    ],
+)
+def test_arguments_arrive_as_in_a_bare_call(route, kind, value):
+    seen = []
+    schema = f"(Tensor x, {kind} value, *, int last=7) -> ()"
+    operator = calling_back(lambda *values: seen.append([*map(plain, values)]), schema)
+    probe_kernels().call_back(X, value, 7)
+    route(operator)(X, value)
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("(Tensor, Tensor)", (X + 1, X + 2)),
+        ("Tensor[]", [X + 1]),
+        ("(Tensor, int, str)", (X + 1, 4, "a string on the heap")),
+        ("int", 3),
+        ("float", 0.5),
+        ("bool", False),
+        ("str", "text"),
+    ],
+)
+def test_results(route, kind, value):
+    result = route(calling_back(lambda _: value, f"(Tensor x) -> {kind}"))(X)
+    assert (type(result), repr(result)) == (type(value), repr(value))
+
+
+def test_a_result_that_torch_can_only_copy(route):
+    operator = calling_back(lambda _: np.arange(3)[::-1], "(Tensor x) -> Tensor")
+    assert route(operator)(X).tolist() == [2, 1, 0]
+
+
+def test_a_result_that_is_the_input_is_refused(route):
+    operator = define(tvm_ffi.get_global_func("testing.echo"), schema="(Tensor x) -> Tensor")
+    with pytest.raises(RuntimeError, match="alias"):
+        route(operator)(X)
+
+
+@pytest.mark.parametrize("kind", ["ValueError", "IndexError", "MemoryError", "Unheard"])
+def test_errors_are_those_of_a_bare_call(route, kind):
+    operator = define(probe_kernels().fail, schema="(Tensor x, str kind) -> ()")
+    bare, ours = (
+        pytest.raises(Exception, call, X, kind) for call in (probe_kernels().fail, route(operator))
+    )
+    assert (ours.type, str(ours.value)) == (bare.type, "from the kernel")
+
+
+def test_errors_of_a_callback_of_the_arguments_and_of_the_table(route):
+    with pytest.raises(KeyError, match="missing"):
+        route(calling_back(lambda _: {}["missing"], "(Tensor x) -> ()"))(X)
+    with pytest.raises(TypeError, match="Mismatched"):
+        route(define(multiply_add(), schema="(Tensor a, int b, Tensor c) -> Tensor"))(X, 1, X)
+    with pytest.raises(BufferError, match="0 bytes"):
+        route(define(multiply_add(), schema=THREE))(X, X, shrunk(0))
+
+
+@pytest.mark.parametrize("rank", [2, 7])
+def test_a_kernel_may_keep_its_tensors(route, rank):
+    operator = define(probe_kernels().keep, schema="(Tensor x, Tensor[] others) -> ()")
+    tensors = [torch.full((2,) * rank, value) for value in (1, 2)]
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+    route(operator)(tensors[1], tensors[:1])
+    tensors[1].set_()
+    del tensors
+    route(define(multiply_add(), schema=THREE))(X, X, X)  # would reuse a borrow's object
+    kept = [torch.from_dlpack(tensor) for tensor in probe_kernels().take_kept()]
+    assert [(t.shape, t.unique().item()) for t in kept] == [((2,) * rank, 1), ((2,) * rank, 2)]
+    assert not any(storage.expired() for storage in storages)
+    del kept
+    assert all(storage.expired() for storage in storages)
+
+
+def test_a_callback_may_keep_a_tensor_and_call_an_operator(route):
+    def callback(tensor):
+        kept.append(tensor)
+        return inner(X, X, X)
+
+    kept, inner, source = (
+        [],
+        define(multiply_add(), schema=THREE),
+        torch.frombuffer(bytearray(4), dtype=torch.float),
+    )
+    source.owner = set()
+    owner = weakref.ref(source.owner)
+    assert torch.equal(route(calling_back(callback, "(Tensor x) -> Tensor"))(source), X * X + X)
+    del source
+    gc.collect()
+    assert owner() is not None
+    kept.clear()
+    assert owner() is None
+
+
+def test_a_write_does_not_reach_a_lazy_clones_sibling(route):
+    def fill(out):
+        torch.from_dlpack(out).fill_(9)
+
+    lazy = torch._lazy_clone(sibling := torch.ones(2))
+    route(calling_back(fill, "(Tensor(a!) out) -> ()", mutates_args=["out"]))(lazy)
+    assert (lazy.tolist(), sibling.tolist(), same_storage(lazy, sibling)) == ([9, 9], [1, 1], False)
+
+
+@pytest.mark.skipif(SANITIZED or not IS_KNOWN, reason="too slow")
+def test_threads_errors_and_a_million_calls_leak_nothing():
+    def work(calls):
+        for _ in range(calls):
+            operator(X, X, X)
+        for _ in range(calls // 100):
+            with pytest.raises(ValueError):
+                failing(X, "ValueError")
+
+    def on_threads(calls):
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, [calls] * 4))
+        gc.collect()
+        return resident_bytes(), sys.getrefcount(X)
+
+    operator = define(multiply_add(), schema=THREE)
+    failing = define(probe_kernels().fail, schema="(Tensor x, str kind) -> ()")
+    work(10_000)
+    before = on_threads(10_000)
+    work(1_000_000)
+    after = on_threads(10_000)
+    assert after[0] - before[0] < 4 << 20 and after[1] == before[1]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("release", "variables"), [("0.1.11", {}), ("0.1.10", {"UNKNOWN_TVM_FFI": 1})]
+)
+def test_other_releases(release, variables, tmp_path):
+    """vLLM and sglang pin the first. The second stands for an ABI that we do not know."""
+    install = ["pip", "install", "--no-deps", "--target", tmp_path, f"apache-tvm-ffi=={release}"]
+    run(sys.executable, "-m", *install)
+    variables = {"PYTHONPATH": tmp_path, **variables}
+    assert (
+        release
+        in run(
+            sys.executable, "-c", "import tvm_ffi; print(tvm_ffi.__version__)", **variables
+        ).stdout
+    )
+    run(sys.executable, "-m", "pytest", "-q", "-m", "not once", __file__, cwd=cxx.ROOT, **variables)

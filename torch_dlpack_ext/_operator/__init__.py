@@ -1,0 +1,1 @@
+"""custom_op: torch's own operator, with a direct route beside the registered one."""

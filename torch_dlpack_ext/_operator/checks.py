@@ -1,0 +1,119 @@
+"""TORCH_DLPACK_EXT_CHECK_OPS: each call is held against the operator's declaration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .schema import Signature, tensors_in
+
+
+def _span(tensor: torch.Tensor) -> range:
+    """The addresses from its first byte to its last."""
+    if tensor.numel() == 0:
+        return range(0)
+    first = torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(first, first + (reach + 1) * tensor.itemsize)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """On the CPU, so that comparing needs no kernel and NaN equals itself."""
+    if tensor.numel() == 0:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    size, span = tensor.itemsize, _span(tensor)
+    whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    whole.set_(tensor.untyped_storage(), tensor.storage_offset() * size, (len(span),))
+    strides = [step * size for step in tensor.stride()]
+    return whole.to("cpu", copy=True).as_strided((*tensor.shape, size), (*strides, 1))
+
+
+def _read_only_inputs(
+    signature: Signature, values: Mapping[str, Any]
+) -> list[tuple[str, torch.Tensor]]:
+    """Without those that share memory with a mutated argument, as in `op(x, x)`."""
+    dense = [
+        (each, tensor)
+        for each in signature.parameters
+        for tensor in tensors_in(values[each.name])
+        if tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+    ]
+    written = [_span(tensor) for each, tensor in dense if each.mutated]
+    return [
+        (each.name, tensor)
+        for each, tensor in dense
+        if not each.mutated
+        and not any(_span(tensor).start < w.stop and w.start < _span(tensor).stop for w in written)
+    ]
+
+
+def _promised_result(overload: Any, values: Mapping[str, Any]) -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    from torch.utils._pytree import tree_map_only
+
+    def fake(real: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=real.device)
+
+    with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
+        return overload(**tree_map_only(torch.Tensor, fake, dict(values)))
+
+
+def _mismatch(real: torch.Tensor, fake: torch.Tensor) -> str | None:
+    def differ(left: Any, right: Any) -> bool:
+        # A size that depends on the data is symbolic.
+        return isinstance(right, int) and left != right
+
+    if real.dtype != fake.dtype:
+        return f"dtype {real.dtype}, but its fake has {fake.dtype}"
+    if real.ndim != fake.ndim or any(map(differ, real.shape, fake.shape)):
+        return f"shape {tuple(real.shape)}, but its fake has {tuple(fake.shape)}"
+    if real.layout is not torch.strided or real.numel() == 0:
+        return None
+    axes = zip(real.shape, real.stride(), fake.stride(), strict=True)
+    if any(size > 1 and differ(left, right) for size, left, right in axes):
+        return f"strides {real.stride()}, but its fake has {fake.stride()}"
+    return None
+
+
+def call_checked(
+    call: Callable[[], Any],
+    overload: Any,
+    signature: Signature,
+    values: Mapping[str, Any],
+    has_fake: bool,
+) -> Any:
+    # Reading a tensor waits for the GPU, which would spoil a graph's capture.
+    on_gpu = any(tensor.is_cuda for tensor in tensors_in(*values.values()))
+    captured = on_gpu and torch.cuda.is_current_stream_capturing()
+    inputs = [] if captured else _read_only_inputs(signature, values)
+    before = [(tensor.stride(), _bytes_of(tensor)) for _, tensor in inputs]
+    promised = _promised_result(overload, values) if has_fake else None
+    result = call()
+    for (name, tensor), (strides, content) in zip(inputs, before, strict=True):
+        if tensor.stride() != strides or not torch.equal(_bytes_of(tensor), content):
+            raise RuntimeError(
+                f"{overload.name()} changed its argument {name!r}, which it does not declare as "
+                f"mutated; add {name!r} to mutates_args, and mark it Tensor(a!) in a written schema"
+            )
+    if not has_fake:
+        return result
+    reals, fakes = (
+        tensors_in(*each) if isinstance(each, tuple) else tensors_in(each)
+        for each in (result, promised)
+    )
+    problems = [
+        f"result {at} has {found}"
+        for at, found in enumerate(map(_mismatch, reals, fakes))
+        if found is not None
+    ]
+    if len(reals) != len(fakes):
+        problems = [f"it returned {len(reals)} tensors, but its fake returns {len(fakes)}"]
+    if problems:
+        raise RuntimeError(
+            f"{overload.name()}: {problems[0]}; make the function of register_fake, "
+            "or the entry of `outputs`, describe what the kernel returns"
+        )
+    return result
