@@ -16,10 +16,11 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
 
-.PHONY: demo test cuda gpu matrix environments lint format bench fuzz soak sanitize wheel library
+.PHONY: demo test cuda gpu matrix environments lint format bench mutants fuzz soak sanitize wheel library
 
 demo: library
 	$(BIN)/python examples/tvm_ffi_kernel/demo.py
+	$(BIN)/python examples/operators/demo.py
 
 test: library
 	$(PYTEST)
@@ -61,6 +62,9 @@ bench: library .envs/cuda/ready
 	$(BIN)/python -m benchmarks --chart docs/slots.svg
 	$(CUDA_PYTHON) -m benchmarks --only operators
 	$(STANDIN) -m benchmarks --only cuda
+
+mutants: .envs/cuda/ready
+	$(STANDIN) -m tools.mutants
 
 fuzz: library
 	PYTHONPATH=. $(BIN)/python tests/stress/fuzz.py $(FUZZ_RUNS)

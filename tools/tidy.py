@@ -15,7 +15,7 @@ def tidy(source: Path) -> int:
     flags = [flag for flag in cxx.torch_flags() if not flag.startswith(("-L", "-l"))]
     flags += [f"-I{cxx.ROOT / 'csrc'}", "-Wall", "-Wextra"]
     flags += [f"-isystem{cxx.package_dir('nanobind') / 'include'}"]
-    if "tvm_ffi" in str(source.relative_to(cxx.ROOT)):
+    if "<tvm/ffi/" in source.read_text():
         flags += [flag for flag in cxx.tvm_ffi_flags() if flag.startswith("-isystem")]
     if source.parent.name == "cuda_standin":
         flags += [f"-isystem{next(cxx.ROOT.glob('.envs/cuda/lib/*/*/nvidia/cu13/include'))}"]

@@ -139,7 +139,7 @@ DLX_NOINLINE py::Ref delegate(const MethodCall& call, const ExportRequest& reque
 // consumers know a contiguous array by that.
 void rewrite_unused_strides(const DLTensor& exported) {
   for (int32_t axis = exported.ndim - 1; axis >= 0 && exported.shape[axis] < 2; --axis) {
-    exported.strides[axis] = 1;
+    const_cast<int64_t*>(exported.strides)[axis] = 1;  // const in some copies of the header
   }
 }
 

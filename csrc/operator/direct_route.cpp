@@ -72,7 +72,7 @@ py::Ref new_tensor_like(const c10::TensorImpl& like) {
     return to_python(
         tensor_on(allocate_storage(extents.sizes_arrayref(), dtype, like.device()), layout, dtype));
   } catch (...) {
-    rethrow_as_refusal("allocate the result");
+    rethrow_as_refusal("allocate the result", dlx::ErrorKind::kRuntime);
   }
 }
 

@@ -40,8 +40,8 @@ dlx::Error translate(dlx::ErrorKind kind, const char* action) {
 
 void rethrow_as(dlx::ErrorKind kind, const char* action) { throw translate(kind, action); }
 
-void rethrow_as_refusal(const char* action) {
-  const dlx::Error error = translate(dlx::ErrorKind::kBuffer, action);
+void rethrow_as_refusal(const char* action, dlx::ErrorKind kind) {
+  const dlx::Error error = translate(kind, action);
   if (error.kind() == dlx::ErrorKind::kMemory) raise_error("OutOfMemoryError", error.what());
   throw dlx::Error(error);
 }

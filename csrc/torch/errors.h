@@ -20,9 +20,9 @@ template <class... Parts>
 // memory ran out. Our own exceptions pass unchanged.
 [[noreturn]] DLX_COLD void rethrow_as(dlx::ErrorKind kind, const char* action);
 
-// The same for a BufferError, where the GIL is held. Running out of memory becomes a
-// torch.OutOfMemoryError.
-[[noreturn]] DLX_COLD void rethrow_as_refusal(const char* action);
+// The same where the GIL is held. Running out of memory becomes a torch.OutOfMemoryError.
+[[noreturn]] DLX_COLD void rethrow_as_refusal(const char* action,
+                                              dlx::ErrorKind kind = dlx::ErrorKind::kBuffer);
 
 // The same for the error that torch has put in place of a tensor's memory.
 [[noreturn]] DLX_COLD void rethrow_as_stale();

@@ -120,12 +120,10 @@ def test_every_type_of_default(route):
     assert is_direct(lambda: operator(X))
 
 
-@pytest.mark.parametrize("count", [100, 200])
-def test_very_many_arguments(count):
-    schema = f"(Tensor x, {', '.join(f'float n{at}' for at in range(count))}) -> float"
-    assert define(lambda x, *numbers: sum(numbers), schema=schema)(X, *range(count)) == sum(
-        range(count)
-    )
+def test_as_many_arguments_as_the_dispatcher_takes(route):
+    schema = f"(Tensor x, {', '.join(f'float n{at}' for at in range(63))}) -> float"
+    operator = define(lambda x, *numbers: sum(numbers), schema=schema)
+    assert route(operator)(X, *range(63)) == sum(range(63))
 
 
 def sums(x: Tensor, total: Tensor, axis: int = 0, *, keep: bool = False) -> None:

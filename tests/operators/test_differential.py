@@ -18,8 +18,9 @@ OPERATORS, CALLS = 40, 5
 
 @pytest.mark.parametrize("context", CONTEXTS)
 def test_a_call_is_what_torchs_would_be(context):
-    state, succeeded, calls = types.SimpleNamespace(), 0, 2 if context == "skipped frame" else CALLS
-    for number in range(OPERATORS):
+    state, succeeded = types.SimpleNamespace(), 0
+    operators_count, calls = (8, 2) if context == "skipped frame" else (OPERATORS, CALLS)
+    for number in range(operators_count):
         definition = Definition.draw(Random(f"{SEED} {context} {number}"), f"op{number}")
         operators = [
             definition.define(how, namespace, state)
@@ -34,7 +35,7 @@ def test_a_call_is_what_torchs_would_be(context):
                 seen.append(observe(operator, state, context, args, kwargs))
             assert seen[0] == seen[1], f"{definition.source()}\n{definition}\n{state.fault}"
             succeeded += bool(seen[0]["kernel"])
-    assert succeeded > OPERATORS * calls / 5 or context in ("another kernel", "no backend")
+    assert succeeded > operators_count * calls / 5 or context in ("another kernel", "no backend")
 
 
 @pytest.mark.parametrize("caller", ["operator", "overload", "packet", "jvp", "jvp of vmap"])

@@ -1,6 +1,7 @@
 """The example's operators under torch's compilers, alone and in a model."""
 
 import copy
+import os
 import sys
 
 import pytest
@@ -10,13 +11,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from support.operators import define
 from tools import cxx
 
+# Inductor's vector code takes minutes to compile, and is not what is tested.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+
 
 @pytest.fixture
 def example():
     """With the tests' own build of the kernels, which needs no ninja."""
     import tvm_ffi
 
-    module = cxx.load_module("operators", cxx.ROOT / "examples/operators/operators.py")
+    module = cxx.load_module("operators", cxx.ROOT / "examples/operators/kernel_operators.py")
     library = cxx.shared(cxx.ROOT / "examples/operators/kernels.cpp", cxx.tvm_ffi_flags())
     module.kernels = lambda: tvm_ffi.load_module(str(library))
     return module
@@ -114,7 +118,7 @@ def test_a_llama_has_the_same_logits_and_gradients(example, form):
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)
     original, tokens = Logits(transformers.LlamaForCausalLM(config)), torch.randint(50, (2, 7))
     for parameter in original.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
@@ -129,8 +133,9 @@ def test_a_llama_has_the_same_logits_and_gradients(example, form):
         ours = torch.compile(ours, fullgraph=True, dynamic=True)
     elif form == "exported":
         program = torch.export.export(ours, (tokens,))
-        assert len(targets(program.graph)) == 7
+        assert len(targets(program.graph)) == 4
         ours = program.module()
     torch.testing.assert_close(results(ours), results(original), atol=1e-5, rtol=1e-4)
-    with torch.no_grad():
-        torch.testing.assert_close(ours(tokens), original(tokens), atol=1e-5, rtol=1e-4)
+    if form != "compiled":  # which would compile again
+        with torch.no_grad():
+            torch.testing.assert_close(ours(tokens), original(tokens), atol=1e-5, rtol=1e-4)

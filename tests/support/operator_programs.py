@@ -163,7 +163,7 @@ class Definition:
                 operator.register_kernel(extra, kernel(extra))
             elif extra == "fake":
                 operator.register_fake(
-                    lambda *a, **k: RESULTS[self.result](lambda: torch.empty(2, 3))
+                    lambda *a, **k: RESULTS[self.result](lambda: torch.zeros(2, 3))
                 )
             elif extra == "autograd" and not self.mutated and self.result != "None":
                 operator.register_autograd(lambda ctx, *_: (None,) * len(ctx.needs_input_grad))
@@ -290,7 +290,7 @@ CONTEXTS = {
     "dual level": under(forward_ad.dual_level),
     "below autograd": under(torch._C._AutoDispatchBelowAutograd),
     "no versions": under(torch._C._AutoDispatchBelowADInplaceOrView),
-    "no backend": excluding("CPU"),
+    "no backend": excluding("Dense"),
     "function mode": watched_by(torch.overrides.TorchFunctionMode, "__torch_function__"),
     "dispatch mode": watched_by(TorchDispatchMode, "__torch_dispatch__"),
     "profiler": profiled,
