@@ -1,5 +1,8 @@
 """A no-op kernel with three torch tensors: the kit against other ways to bind one."""
 
+import os
+import subprocess
+import timeit
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +29,13 @@ def run() -> dict[str, list[Row]]:
     kit = cxx.module(NATIVE / "noop_kit.cpp").noop
     nanobind = cxx.nanobind_module(NATIVE / "noop_nanobind.cpp").noop
     pybind11 = cxx.module(NATIVE / "noop_pybind11.cpp", [*cxx.torch_flags(), "-DNDEBUG"]).noop
+    typed = cxx.nanobind_module(NATIVE / "noop_typed.cpp").noop
+    operator = torch_dlpack_ext.custom_op("benchmark::typed", typed)
+    nop = tvm_ffi.get_global_func("testing.nop")
     three, nine = call(kit), call(kit, "x, y, z, x, y, z, x, y, z")
     rows = [
-        compare("nanobind `ndarray`", three, call(nanobind), 10),
         compare("pybind11 torch extension", three, call(pybind11), 2),
-        compare("tvm-ffi, on our table", three, call(tvm_ffi.get_global_func("testing.nop")), 2),
+        compare("tvm-ffi, on our table", three, call(nop), 2),
         # Under 30 ns where the peer's borrow takes 60.
         compare(
             "each added tensor / the peer's borrow slot",
@@ -39,4 +44,30 @@ def run() -> dict[str, list[Row]]:
             2 if slots.HAS_OWN_TABLE else 0,
         ),
     ]
-    return {"The kit: a no-op with three tensors": rows}
+    typed_rows = [
+        compare("tvm-ffi, on our table", call(typed), call(nop), 2.5),
+        compare("pybind11 torch extension", call(typed), call(pybind11), 1.5),
+        compare("as an operator / its own bare call", call(operator), call(typed), 0.5),
+    ]
+    for protocol, setup in ((False, "stock torch"), (True, "our native methods")):
+        torch_dlpack_ext.uninstall()
+        torch_dlpack_ext.install(protocol=protocol)
+        typed_rows.append(compare(f"nanobind `ndarray`, on {setup}", call(typed), call(nanobind)))
+    return {
+        "The kit: a no-op with three tensors": rows,
+        "A typed no-op with three tensors and checked sizes": typed_rows,
+        "Compiling the RMSNorm example": [compile_times()],
+    }
+
+
+def compile_times() -> Row:
+    def timer(*arguments: object) -> Timer:
+        command = ["c++", "-O2", "-shared", "-fPIC", *map(str, arguments), "-o", os.devnull]
+        return lambda: timeit.timeit(lambda: subprocess.run(command, check=True), number=1)
+
+    runtime = cxx.package_dir("nanobind") / "src/nb_combined.cpp"
+    ours = timer(cxx.ROOT / "examples/typed/rmsnorm.cpp", runtime, *cxx.nanobind_flags())
+    peer = timer(NATIVE / "rmsnorm_torch.cpp", *cxx.torch_flags())
+    row = compare("with nanobind's runtime / as a torch extension", ours, peer, rounds=1)
+    row.unit = "s"
+    return row

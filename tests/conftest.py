@@ -2,6 +2,8 @@ import os
 
 # The usual is_available(), which tvm-ffi calls on import, makes CUDA unusable after a fork.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# Inductor's vector code takes minutes to compile, and is not what is tested.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 import pytest
 import torch

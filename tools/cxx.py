@@ -87,8 +87,9 @@ def build(sources: Sequence[Path], flags: Sequence[str], compiler: str = "c++") 
     """An executable, unless `flags` say otherwise."""
     command = [compiler, "-O2", *map(str, sources), *flags, *os.environ.get("CXXFLAGS", "").split()]
     recipe = repr((command, sys.version)).encode() + b"".join(p.read_bytes() for p in sources)
-    digest = hashlib.sha256(recipe + _headers_digest()).hexdigest()[:16]
-    suffix = ".so" if "-shared" in flags else ""
+    headers = _headers_digest() if "site-packages" not in sources[0].parts else b""
+    digest = hashlib.sha256(recipe + headers).hexdigest()[:16]
+    suffix = ".so" if "-shared" in flags else ".o" if "-c" in flags else ""
     target = ROOT / "build" / "native" / f"{sources[0].stem}-{digest}{suffix}"
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -117,8 +118,14 @@ def module(source: Path, flags: Sequence[str] = (), extra: Sequence[Path] = ()) 
     return load_module(source.stem, shared(source, flags, extra))
 
 
-def nanobind_module(source: Path) -> ModuleType:
+def nanobind_flags() -> list[str]:
     root = package_dir("nanobind")
     folders = (root / "include", root / "ext/robin_map/include")
-    flags = [*kit_flags(), "-DNDEBUG", "-fvisibility=hidden", "-fno-strict-aliasing"]
-    return module(source, flags + [f"-isystem{f}" for f in folders], [root / "src/nb_combined.cpp"])
+    flags = ["-DNDEBUG", "-fvisibility=hidden", "-fno-strict-aliasing"]
+    return [*kit_flags(), *flags, *(f"-isystem{folder}" for folder in folders)]
+
+
+def nanobind_module(source: Path, flags: Sequence[str] = ()) -> ModuleType:
+    runtime = package_dir("nanobind") / "src/nb_combined.cpp"
+    compiled = build([runtime], [*nanobind_flags(), "-c", "-fPIC"])
+    return module(source, [*nanobind_flags(), *flags], [compiled])

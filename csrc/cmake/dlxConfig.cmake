@@ -17,13 +17,10 @@ if(Python_EXECUTABLE AND NOT DLX_DLPACK_INCLUDE_DIR)
   list(PREPEND _dlx_hints ${_dlx_torch_hints})
 endif()
 find_path(DLX_DLPACK_INCLUDE_DIR NAMES dlpack/dlpack.h ATen/dlpack.h HINTS ${_dlx_hints})
-if(NOT DLX_DLPACK_INCLUDE_DIR)
-  set(dlx_FOUND FALSE)
-  set(dlx_NOT_FOUND_MESSAGE
-      "No DLPack header. Call find_package(Python) first, or set DLX_DLPACK_INCLUDE_DIR.")
-  return()
-endif()
 
 add_library(dlx::dlx INTERFACE IMPORTED)
-target_include_directories(dlx::dlx INTERFACE "${_dlx_root}/include" "${DLX_DLPACK_INCLUDE_DIR}")
+target_include_directories(dlx::dlx INTERFACE "${_dlx_root}/include")
+if(DLX_DLPACK_INCLUDE_DIR) # without one, the kit declares DLPack's types itself
+  target_include_directories(dlx::dlx INTERFACE "${DLX_DLPACK_INCLUDE_DIR}")
+endif()
 target_compile_features(dlx::dlx INTERFACE cxx_std_17)

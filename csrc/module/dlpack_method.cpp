@@ -10,9 +10,9 @@
 #include <dlx/python/protocol.h>
 
 #include "../torch/copy.h"
+#include "../torch/current_stream.h"
 #include "../torch/export.h"
 #include "../torch/import.h"
-#include "../torch/stream.h"
 #include "../torch/torch_function.h"
 #include "native_method.h"
 
@@ -25,48 +25,42 @@ namespace py = dlx::python;
 // The default of `stream` follows them.
 enum Keyword : uint8_t { kStream, kMaxVersion, kDevice, kCopy, kReadOnly, kKeywordCount };
 
-struct ExportRequest {
-  PyObject* values[kKeywordCount] = {};
-  dlx::Format format = dlx::Format::kLegacy;
-  bool is_plain = false;  // a valid request for the memory where it lies
+struct TorchRequest {
+  py::ExportRequest standard;
+  bool read_only = false;
   bool moves = false;     // asks for another device
+  bool is_plain = false;  // a valid request for the memory where it lies
 };
 
-DLX_INLINE ExportRequest read_request(const MethodCall& call, c10::Device device) {
-  ExportRequest request;
+DLX_INLINE TorchRequest read_request(const MethodCall& call, c10::Device device) {
   PyObject* names[kKeywordCount];
+  PyObject* values[kKeywordCount] = {};
   for (int at = 0; at < kKeywordCount; ++at) {
     PyObject* name = PyTuple_GET_ITEM(call.method.state, at);
     names[at] = name == Py_None ? nullptr : name;
   }
   // The versions that know only `stream` also take it by position.
   const bool positional = call.count() == 2 && names[kMaxVersion] == nullptr && !call.keywords;
-  if (positional) request.values[kStream] = call.args[1];
+  if (positional) values[kStream] = call.args[1];
   if (call.count() != (positional ? 2 : 1) ||
-      py::detail::match_keywords(call.args + 1, call.keywords, names, request.values) != nullptr) {
-    return request;
+      py::match_keywords(call.args + 1, call.keywords, names, values) != nullptr) {
+    return {};
   }
-  const auto [stream, max_version, dl_device, copy, read_only] = request.values;
-  if (py::detail::is_given(dl_device)) {
-    const std::optional<DLDevice> wanted = py::detail::read_device(dl_device);
-    request.moves = wanted && !dlx::same(*wanted, Devices::to_dlpack(device));
-    if (!wanted || request.moves) return request;
-  }
-  const std::optional<dlx::Format> format = py::detail::read_format(max_version);
-  if (!format || (py::detail::is_given(copy) && copy != Py_False)) return request;
-  if (read_only != nullptr && read_only != Py_False &&
-      (read_only != Py_True || format != dlx::Format::kVersioned)) {
-    return request;
-  }
-  request.format = *format;
-  request.is_plain = true;
+  const auto [stream, max_version, dl_device, copy, read_only] = values;
+  const auto standard = py::ExportRequest::read(stream, max_version, dl_device, copy);
+  if (!standard) return {};
+  TorchRequest request{*standard, read_only == Py_True};
+  request.moves = standard->device && !dlx::same(*standard->device, Devices::to_dlpack(device));
+  request.is_plain = !request.moves && standard->copy != true &&
+                     (request.read_only ? standard->format == dlx::Format::kVersioned
+                                        : read_only == nullptr || read_only == Py_False);
   return request;
 }
 
-// Does what the original would for `stream`, which is NULL where the caller gave none. False where
-// only the original knows what that is.
-bool order_streams(const MethodCall& call, PyObject* stream, c10::Device device) {
-  if (device.is_cpu()) return !py::detail::is_given(stream);
+// Does what the original would for the stream. False where only the original knows what that is.
+bool order_streams(const MethodCall& call, py::ExportRequest request, c10::Device device) {
+  PyObject*& stream = request.stream;
+  if (device.is_cpu()) return !py::is_given(stream);
   if (!device.is_cuda() || Devices::count(c10::kCUDA) == 0 ||
       c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice() != device) {
     return false;
@@ -75,7 +69,7 @@ bool order_streams(const MethodCall& call, PyObject* stream, c10::Device device)
   if (stream == Py_None && !compat::kNoStreamIsTheDefault) return true;
   std::optional<void*> consumer;
   try {
-    consumer = py::detail::read_stream(stream, Devices::to_dlpack(device));
+    consumer = request.stream_on(Devices::to_dlpack(device));
   } catch (const std::exception&) {
     return false;  // the original words the error
   }
@@ -100,11 +94,10 @@ DLX_NOINLINE void exchange_streams(const MethodCall& call) {
 // that would read memory which may be missing.
 [[noreturn]] DLX_COLD void refuse_after_original(const MethodCall& call) {
   std::vector<PyObject*> args = call.arguments();
-  const py::detail::Names& names = py::detail::Names::get();
   for (auto at = static_cast<size_t>(call.count()); at < args.size(); ++at) {
     PyObject* keyword = PyTuple_GET_ITEM(call.keywords, at - call.count());
-    if ((PyUnicode_Compare(keyword, names.copy) == 0 && args[at] == Py_True) ||
-        (PyUnicode_Compare(keyword, names.dl_device) == 0 && PyTuple_Check(args[at]))) {
+    if ((PyUnicode_CompareWithASCIIString(keyword, "copy") == 0 && args[at] == Py_True) ||
+        (PyUnicode_CompareWithASCIIString(keyword, "dl_device") == 0 && PyTuple_Check(args[at]))) {
       args[at] = Py_None;
     }
   }
@@ -113,9 +106,8 @@ DLX_NOINLINE void exchange_streams(const MethodCall& call) {
 }
 
 // For a request that copies, or that is not valid.
-DLX_NOINLINE py::Ref delegate(const MethodCall& call, const ExportRequest& request) {
-  PyObject* copy = request.values[kCopy];
-  const bool copies = copy == Py_True || (request.moves && copy != Py_False);
+DLX_NOINLINE py::Ref delegate(const MethodCall& call, const TorchRequest& request) {
+  const bool copies = request.standard.copy.value_or(request.moves);
   std::vector<PyObject*> args = call.arguments();
   py::Ref resolved;
   try {
@@ -129,7 +121,7 @@ DLX_NOINLINE py::Ref delegate(const MethodCall& call, const ExportRequest& reque
   try {
     return call.original(args);
   } catch (const py::PythonError& error) {
-    if (!request.moves || copy != Py_False || !error.matches(PyExc_ValueError)) throw;
+    if (!request.moves || copies || !error.matches(PyExc_ValueError)) throw;
   }
   raise_error("CopyNeededError", "cannot move the tensor from " + unwrap(args[0]).device().str() +
                                      " to dl_device with copy=False; pass copy=None or copy=True");
@@ -143,10 +135,10 @@ void rewrite_unused_strides(const DLTensor& exported) {
   }
 }
 
-DLX_INLINE dlx::Tensor export_as_requested(const MethodCall& call, const ExportRequest& request) {
+DLX_INLINE dlx::Tensor export_as_requested(const MethodCall& call, const TorchRequest& request) {
   try {
-    const Access access = request.values[kReadOnly] == Py_True ? Access::kRead : Access::kWrite;
-    dlx::Tensor exported = export_tensor(call.args[0], access, request.format);
+    const Access access = request.read_only ? Access::kRead : Access::kWrite;
+    dlx::Tensor exported = export_tensor(call.args[0], access, request.standard.format);
     if constexpr (compat::kRewritesStrides) rewrite_unused_strides(exported.view().raw());
     return exported;
   } catch (const dlx::Error&) {
@@ -169,11 +161,11 @@ py::Ref dlpack(const MethodCall& call) {
   const at::Tensor& tensor = unwrap(call.args[0]);
   const std::optional<c10::Device> device = device_to_export_from(tensor);
   if (!device || tensor.requires_grad() || tensor.is_conj()) return call.original();
-  const ExportRequest request = read_request(call, *device);
+  const TorchRequest request = read_request(call, *device);
   if (DLX_UNLIKELY(!request.is_plain)) return delegate(call, request);
   dlx::Tensor exported = export_as_requested(call, request);
-  if (DLX_UNLIKELY(!order_streams(call, request.values[kStream], *device))) exchange_streams(call);
-  return MethodCall::answer(py::to_capsule(std::move(exported), request.format));
+  if (DLX_UNLIKELY(!order_streams(call, request.standard, *device))) exchange_streams(call);
+  return MethodCall::answer(py::to_capsule(std::move(exported), request.standard.format));
 }
 
 py::Ref legacy_to_dlpack(const MethodCall& call) {

@@ -10,7 +10,7 @@
 #include "../torch/copy.h"
 #include "../torch/describe.h"
 #include "../torch/export.h"
-#include "../torch/table.h"
+#include "../torch/torch_table.h"
 
 namespace torch_dlpack_ext::binding {
 namespace {
@@ -19,20 +19,13 @@ namespace py = dlx::python;
 
 // Whether a class overrides __dlpack__ below the class that gives the type its table.
 bool method_hides_table(PyTypeObject* type) {
-  static PyObject* const tables[] = {py::detail::intern(py::detail::kTableAttribute),
-                                     py::detail::intern(py::detail::kLegacyTableAttribute)};
-  const py::Ref bases = py::Ref::share(type->tp_mro);
-  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(bases.get()); ++at) {
-    PyObject* members = reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(bases.get(), at))->tp_dict;
-    if (members == nullptr) continue;
-    for (PyObject* name : tables) {
-      if (PyDict_Contains(members, name) == 1) return false;
-    }
-    if (PyObject* method = PyDict_GetItem(members, py::detail::Names::get().dlpack)) {
-      return method != Py_None;
-    }
-  }
-  return false;
+  static PyObject* const names[] = {py::intern("__dlpack__"), py::intern(py::kTableAttribute),
+                                    py::intern(py::kLegacyTableAttribute)};
+  const auto depth = [type](int name) { return py::depth_of_definition(type, names[name]); };
+  const Py_ssize_t method = depth(0);
+  return method < depth(1) && method < depth(2) &&
+         py::checked(PyObject_GetAttr(reinterpret_cast<PyObject*>(type), names[0])).get() !=
+             Py_None;
 }
 
 // Whether torch.from_dlpack would run code of the tensor's own class.
@@ -97,15 +90,15 @@ dlx::Tensor ask_subclass(const ImportOptions& options) {
   const c10::StorageImpl* storage = storage_of(*tensor.unsafeGetTensorImpl());
   // Torch's __dlpack__ refuses a tensor on another device than the current one.
   c10::OptionalDeviceGuard on_device;
-  py::detail::Wishes wishes;
+  py::ExportOptions asked;
   if (storage != nullptr && readable_data(*storage) != nullptr) {
     if (storage->device().is_cuda()) on_device.reset_device(storage->device());
     // Otherwise it would materialise the source.
     if (options.copy == true && c10::impl::cow::is_cow_data_ptr(storage->data_ptr())) {
-      wishes.copy = true;
+      asked.copy = true;
     }
   }
-  return py::detail::request(options.source, py::Stream::current(table()), wishes);
+  return py::ask_for_tensor(options.source, py::Stream::current(table()), asked);
 }
 
 dlx::Tensor fetch_torch(const ImportOptions& options) {
@@ -141,17 +134,16 @@ dlx::Tensor fetch_foreign(const ImportOptions& options) {
   const py::Stream stream = py::Stream::current(table());
   py::Table own = py::Table::of(object);
   if (own && method_hides_table(Py_TYPE(object))) own = {};
-  if (options.copy == false) return py::detail::acquire(object, own, stream, false, {false, {}});
-  py::detail::Wishes copy{true, std::nullopt};
+  if (options.copy == false) return py::take_unchecked(object, own, stream, false, {false, {}});
+  py::ExportOptions copy{true, std::nullopt};
   if (options.device) copy.device = Devices::to_dlpack(*options.device);
-  if (copy.device && py::detail::has_protocol(object) &&
-      !is_reachable(py::detail::ask_device(object))) {
-    return py::detail::request(object, stream, copy);
+  if (copy.device && py::has_dlpack_method(object) && !is_reachable(py::ask_device(object))) {
+    return py::ask_for_tensor(object, stream, copy);
   }
   try {
-    return py::detail::acquire(object, own, stream, false);
+    return py::take_unchecked(object, own, stream, false);
   } catch (const py::PythonError& refusal) {
-    return py::detail::fall_back(object, refusal, stream, copy);
+    return py::ask_after_refusal(object, refusal, stream, copy);
   }
 }
 

@@ -40,11 +40,11 @@ size_t read_alignment(PyObject* value) {
 }  // namespace
 
 ImportOptions read_options(PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
-  using py::detail::intern;
+  using py::intern;
   static PyObject* const names[] = {intern("ext_tensor"), intern("device"), intern("copy"),
                                     intern("require_contiguous"), intern("require_alignment")};
   PyObject* values[5] = {};
-  py::detail::read_keywords("from_dlpack", count, args, count, keywords, names, values);
+  py::read_keywords("from_dlpack", count, args, count, keywords, names, values);
   const auto [named_source, device, copy, contiguous, alignment] = values;
   if (count + (named_source != nullptr ? 1 : 0) != 1) {
     dlx::fail(dlx::ErrorKind::kType, "from_dlpack() takes the array as 1 positional argument or ",
@@ -52,12 +52,12 @@ ImportOptions read_options(PyObject* const* args, Py_ssize_t count, PyObject* ke
   }
   ImportOptions options;
   options.source = count == 1 ? args[0] : named_source;
-  if (py::detail::is_given(device)) options.device = read_target(device);
-  options.copy = py::detail::read_flag("copy", copy);
-  if (py::detail::is_given(alignment)) options.alignment = read_alignment(alignment);
+  if (py::is_given(device)) options.device = read_target(device);
+  options.copy = py::read_flag("copy", copy);
+  if (py::is_given(alignment)) options.alignment = read_alignment(alignment);
   options.requirements =
       dlx::Requirements()
-          .contiguous(py::detail::read_flag("require_contiguous", contiguous).value_or(false))
+          .contiguous(py::read_flag("require_contiguous", contiguous).value_or(false))
           .aligned(options.alignment);
   return options;
 }

@@ -2,8 +2,8 @@
 
 #include <dlx/python/guard.h>
 
-#include "../torch/stream.h"
-#include "../torch/table.h"
+#include "../torch/current_stream.h"
+#include "../torch/torch_table.h"
 #include "native_method.h"
 
 // The build defines it; the loader looks for it in the file before loading.
@@ -69,14 +69,13 @@ int fill_module(PyObject* module) {
     hide_from_dynamo<to_dlpack>(module, "to_dlpack");
     void* address = const_cast<DLPackExchangeAPI*>(table().raw());
     const auto number = dlx::python::checked(PyLong_FromVoidPtr(address));
-    const auto capsule = dlx::python::checked(
-        PyCapsule_New(address, dlx::python::detail::kTableCapsuleName, nullptr));
+    const auto capsule = table_capsule();
     const bool added = PyModule_AddObjectRef(module, "table_address", number.get()) == 0 &&
                        PyModule_AddObjectRef(module, "table", capsule.get()) == 0 &&
                        PyModule_AddStringConstant(module, "key", TORCH_DLPACK_EXT_KEY) == 0;
     return added ? 0 : -1;
   } catch (...) {
-    dlx::python::detail::raise_in_python();
+    dlx::python::raise_in_python();
     return -1;
   }
 }

@@ -7,7 +7,7 @@
 #include <dlx/python/guard.h>
 
 #include "../operator/direct_route.h"
-#include "../operator/guard.h"
+#include "../operator/route_guard.h"
 #include "native_method.h"
 
 namespace torch_dlpack_ext::binding {
@@ -39,7 +39,7 @@ DLX_INLINE PyObject* call_either(const Operator& self, PyObject* const* args, si
       PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
       return nullptr;
     } catch (...) {
-      py::detail::raise_in_python();
+      py::raise_in_python();
       return nullptr;
     }
   }
@@ -49,7 +49,7 @@ DLX_INLINE PyObject* call_either(const Operator& self, PyObject* const* args, si
 PyObject* call_operator(PyObject* self, PyObject* const* args, size_t count, PyObject* keywords) {
   return call_either(as_operator(self), args, count, keywords, [&] {
     return py::guard([&] {
-      static PyObject* const name = py::detail::intern("_opoverload");
+      static PyObject* const name = py::intern("_opoverload");
       const py::Ref overload = py::checked(PyObject_GetAttr(self, name));
       return py::checked(PyObject_Vectorcall(overload.get(), args, count, keywords));
     });

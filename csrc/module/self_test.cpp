@@ -12,8 +12,8 @@
 #include "../torch/aten_path.h"
 #include "../torch/describe.h"
 #include "../torch/import.h"
-#include "../torch/table.h"
 #include "../torch/torch_function.h"
+#include "../torch/torch_table.h"
 
 namespace torch_dlpack_ext::binding {
 namespace {

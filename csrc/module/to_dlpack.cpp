@@ -10,19 +10,19 @@ namespace torch_dlpack_ext::binding {
 
 PyObject* to_dlpack(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count,
                     PyObject* keywords) {
-  namespace detail = dlx::python::detail;
-  return dlx::python::guard([&] {
-    static PyObject* const names[] = {detail::intern("versioned"), detail::intern("read_only")};
+  namespace py = dlx::python;
+  return py::guard([&] {
+    static PyObject* const names[] = {py::intern("versioned"), py::intern("read_only")};
     PyObject* values[2] = {};
-    detail::read_keywords("to_dlpack", 1, args, count, keywords, names, values);
-    const bool versioned = detail::read_flag("versioned", values[0]).value_or(true);
-    const bool read_only = detail::read_flag("read_only", values[1]).value_or(false);
+    py::read_keywords("to_dlpack", 1, args, count, keywords, names, values);
+    const bool versioned = py::read_flag("versioned", values[0]).value_or(true);
+    const bool read_only = py::read_flag("read_only", values[1]).value_or(false);
     if (read_only && !versioned) {
       refuse("a legacy capsule cannot be marked read-only; pass versioned=True");
     }
     const dlx::Format format = versioned ? dlx::Format::kVersioned : dlx::Format::kLegacy;
     const Access access = read_only ? Access::kRead : Access::kWrite;
-    return dlx::python::to_capsule(export_tensor(args[0], access, format), format);
+    return py::to_capsule(export_tensor(args[0], access, format), format);
   });
 }
 

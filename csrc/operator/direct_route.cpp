@@ -8,7 +8,7 @@
 #include "../torch/allocate.h"
 #include "../torch/import.h"
 #include "attributes.h"
-#include "guard.h"
+#include "route_guard.h"
 
 namespace torch_dlpack_ext::op {
 namespace {

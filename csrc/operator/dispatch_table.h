@@ -52,7 +52,7 @@ class WatchedKernels {
   }
 
   DLX_INLINE bool casts_under(c10::DispatchKeySet active) const {
-    return DLX_UNLIKELY((active.raw_repr() & autocast_keys_.raw_repr()) != 0) &&
+    return DLX_UNLIKELY((compat::bits_of(active) & compat::bits_of(autocast_keys_)) != 0) &&
            !autocast_->isFallthrough();
   }
 

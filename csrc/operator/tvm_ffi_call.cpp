@@ -6,8 +6,8 @@
 
 #include <dlx/python/lifetime.h>
 
-#include "../torch/stream.h"
-#include "../torch/table.h"
+#include "../torch/current_stream.h"
+#include "../torch/torch_table.h"
 #include "attributes.h"
 #include "signature.h"
 #include "tensor_object.h"
@@ -147,7 +147,7 @@ py::Ref NativeFunction::call(PyObject* const* values, size_t count, int gpu) con
 
   Outcome outcome{};
   if (releases_gil_) {
-    const py::detail::GilRelease unlocked;
+    const py::GilRelease unlocked;
     arguments.pass_to(function_, outcome);
   } else {
     arguments.pass_to(function_, outcome);

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/safe_numerics.h>
 
 #include <atomic>
 
@@ -59,7 +60,7 @@ DLX_NOINLINE StoragePtr any_storage(const dlx::View& wanted, c10::ScalarType dty
 StoragePtr allocate_storage(c10::IntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
   auto bytes = static_cast<int64_t>(c10::elementSize(dtype));
   bool fits = true;
-  for (const int64_t size : shape) fits &= dlx::detail::multiply(bytes, size, bytes);
+  for (const int64_t size : shape) fits &= !c10::mul_overflows(bytes, size, &bytes);
   if (!fits || !Devices::is_tuned(device.type()) || fills_new_memory()) {
     return storage_of_empty(shape, dtype, device, /*pinned=*/false);
   }
@@ -70,8 +71,7 @@ StoragePtr allocate_storage(c10::IntArrayRef shape, c10::ScalarType dtype, c10::
 }
 
 dlx::Tensor allocate(const DLTensor& prototype) {
-  const int64_t elements = dlx::detail::count_elements(prototype);
-  const int64_t bytes = dlx::detail::count_bytes(elements, prototype.dtype, 0);
+  const int64_t bytes = dlx::View(prototype).byte_count();
   const c10::ScalarType dtype = DTypes::to_torch(prototype.dtype, 0);
   const bool on_cpu = prototype.device.device_type == kDLCPU;
   try {

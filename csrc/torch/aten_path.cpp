@@ -30,7 +30,7 @@ void locate(const at::Tensor& tensor, DLTensor& out) {
     out.data = tensor.storage().mutable_data();
     out.byte_offset = tensor.storage_offset() * tensor.itemsize();
   } else {
-    out.data = static_cast<char*>(located.data) + located.byte_offset;
+    out.data = reinterpret_cast<void*>(exported.view().address());
   }
 }
 

@@ -27,10 +27,8 @@ at::Tensor alias_as_words(const dlx::ValidView& source, c10::DimVector& reversed
 
   c10::DimVector shape(source.shape().begin(), source.shape().end());
   c10::DimVector strides(shape.size());
-  dlx::detail::fill_row_major(shape.data(), source.rank(), strides.data());
-  std::copy(source.strides().begin(), source.strides().end(), strides.begin());
   for (int32_t axis = 0; axis < source.rank(); ++axis) {
-    if (shape[axis] == 1) strides[axis] = 0;
+    strides[axis] = shape[axis] == 1 ? 0 : source.stride(axis);
     if (strides[axis] < 0) reversed.push_back(axis);
     strides[axis] = std::abs(strides[axis]) * (itemsize / word);
   }
@@ -84,7 +82,7 @@ at::Tensor copy_tensor(const dlx::ValidView& source, c10::Device target, size_t 
       c10::DimVector reversed;
       at::Tensor words = alias_as_words(source, reversed);
       const c10::Device origin = words.device();
-      const dlx::python::detail::GilRelease unlocked;
+      const dlx::python::GilRelease unlocked;
       const aten::PlainDispatch plain;
       if (!reversed.empty()) words = words.flip(reversed);
       copy = empty_aligned(

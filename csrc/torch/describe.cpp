@@ -91,11 +91,7 @@ bool is_wrapper(const c10::TensorImpl& impl, const c10::StorageImpl& storage) {
 }  // namespace
 
 void Describer::initialize() {
-  harmless_keys_ = bits(c10::autograd_dispatch_keyset_with_ADInplaceOrView) | key_named("Named");
-  for (int at = 0; at < static_cast<int>(c10::BackendComponent::EndOfBackendKeys); ++at) {
-    const auto backend = static_cast<c10::BackendComponent>(at + 1);
-    harmless_keys_ |= bits(c10::getAutocastRelatedKeySetFromBackend(backend));
-  }
+  harmless_keys_ = bits(kHarmlessKeys) | key_named("Named");
   fake_key = key_named("Fake");
   if (Devices::is_tuned(c10::kCPU)) {
     tuned_cpu_keys_ = DispatchKeySet(DispatchKey::CPU).raw_repr();
@@ -149,7 +145,7 @@ c10::StorageImpl* Describer::describe_tensor(PyObject* object, DLTensor& out, Ac
   Geometry geometry{shape.data(), strides.data(), shape.size(), 0, impl.storage_offset(), false};
   const DTypes::Entry& dtype = DTypes::of(c10::typeMetaToScalarType(impl.dtype()));
   set_layout(geometry, dtype, out);
-  geometry.elements = dlx::detail::count_elements(out);
+  geometry.elements = dlx::View(out).element_count();
   out.data = nullptr;
   out.device = Devices::to_dlpack(fake ? impl.device() : storage->device());
   if (fake) return nullptr;

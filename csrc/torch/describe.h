@@ -3,6 +3,8 @@
 
 #include "compat.h"
 
+#include <c10/util/safe_numerics.h>
+
 #include <cstdint>
 
 #include <dlx/layout.h>
@@ -98,6 +100,10 @@ class Describer {
     return (impl.key_set().raw_repr() & ~harmless_keys_) == c10::DispatchKeySet(backend).raw_repr();
   }
 
+  // Dispatch keys that leave a tensor's values as they lie in memory: autograd's and autocast's.
+  static constexpr c10::DispatchKeySet kHarmlessKeys =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::default_excluded_set;
+
   // For any object. Returns the storage: NULL for a FakeTensor.
   DLX_NOINLINE static c10::StorageImpl* describe(PyObject* object, DLTensor& out, Access access);
 
@@ -124,16 +130,16 @@ class Describer {
   DLX_INLINE static void* first_element(const Geometry& geometry, const DTypes::Entry& dtype,
                                         void* base, size_t storage_bytes) {
     if (DLX_UNLIKELY(geometry.elements == 0)) return nullptr;
-    dlx::detail::Reach reach{0, geometry.elements};
+    dlx::Reach reach{0, geometry.elements};
     if (!geometry.known_contiguous) {
-      reach = dlx::detail::measure_reach(geometry.shape, geometry.strides,
-                                         static_cast<int32_t>(geometry.rank));
+      reach =
+          dlx::measure_reach(geometry.shape, geometry.strides, static_cast<int32_t>(geometry.rank));
     }
-    int64_t end = 0;
+    // Two values that are not negative cannot overflow the unsigned sum.
+    uint64_t end = static_cast<uint64_t>(geometry.offset) + static_cast<uint64_t>(reach.after);
     if (DLX_UNLIKELY(base == nullptr || reach.before > geometry.offset ||
-                     !dlx::detail::add(geometry.offset, reach.after, end) ||
-                     !dlx::detail::multiply(end, dtype.itemsize, end) ||
-                     static_cast<size_t>(end) > storage_bytes)) {
+                     c10::mul_overflows(end, uint64_t{dtype.itemsize}, &end) ||
+                     end > storage_bytes)) {
       refuse("the tensor's storage has ", base == nullptr ? 0 : storage_bytes,
              " bytes, too few for the view; it was freed or shrunk (as FSDP does between uses),"
              " so restore it first");
@@ -143,7 +149,7 @@ class Describer {
 
   static c10::StorageImpl* describe_tensor(PyObject* object, DLTensor& out, Access access);
 
-  // Dispatch keys that leave a tensor's values as they lie in memory.
+  // kHarmlessKeys, and that of named tensors.
   static inline uint64_t harmless_keys_ = 0;
   // All other keys of a tuned tensor. No tensor has the initial value.
   static inline uint64_t tuned_cpu_keys_ = ~uint64_t{0};

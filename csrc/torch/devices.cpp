@@ -28,7 +28,7 @@ void Devices::initialize() {
   using dlx::python::checked;
   const auto version = checked(PyImport_ImportModule("torch.version"));
   const auto built_with = [&](const char* toolkit) {
-    const auto release = dlx::python::detail::optional_attribute(version.get(), toolkit);
+    const auto release = dlx::python::optional_attribute(version.get(), toolkit);
     return release && release.get() != Py_None;
   };
   gpu_type_ = built_with("hip") ? kDLROCM : kDLCUDA;
@@ -84,7 +84,7 @@ c10::Device Devices::find_accelerator(DLDevice device) {
 dlx::python::Ref Devices::backend_module(c10::DeviceType type) {
   const auto torch = dlx::python::checked(PyImport_ImportModule("torch"));
   const std::string name = c10::DeviceTypeName(type, /*lower_case=*/true);
-  return dlx::python::detail::optional_attribute(torch.get(), name.c_str());
+  return dlx::python::optional_attribute(torch.get(), name.c_str());
 }
 
 void Devices::start_backend(c10::DeviceType type) {
@@ -92,7 +92,7 @@ void Devices::start_backend(c10::DeviceType type) {
   std::atomic<bool>& done = started[static_cast<int>(type)];
   if (done.load()) return;
   if (const auto module = backend_module(type)) {
-    if (const auto start = dlx::python::detail::optional_attribute(module.get(), "_lazy_init")) {
+    if (const auto start = dlx::python::optional_attribute(module.get(), "_lazy_init")) {
       dlx::python::checked(PyObject_CallNoArgs(start.get()));
     }
   }

@@ -58,7 +58,7 @@ Block* export_any(PyObject* object, Access access) {
                                              static_cast<size_t>(described.ndim));
   block->versioned.dl_tensor = described;
   block->versioned.flags = access == Access::kWrite ? 0 : dlx::kReadOnly;
-  detach_extents(*block);
+  block->copy_extents();
   return block;
 }
 

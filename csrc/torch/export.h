@@ -21,25 +21,19 @@ DLX_INLINE void borrow_tensor(PyObject* object, DLTensor& out) {
   }
 }
 
+// Leaves a copy-on-write tensor shared.
+DLX_INLINE void borrow_tensor_read_only(PyObject* object, DLTensor& out) {
+  if (const c10::TensorImpl* impl = Describer::find_tuned(object)) {
+    Describer::describe_tuned(*impl, const_cast<void*>(readable_data(*storage_of(*impl))), out);
+  } else {
+    Describer::describe(object, out, Access::kRead);
+  }
+}
+
 // Memory that only the storage owns: torch's allocators set both, from_blob neither or one.
 DLX_INLINE bool has_torch_allocation(c10::StorageImpl& storage) noexcept {
   return storage.allocator() != nullptr &&
          storage._mutable_data_ptr_no_checks().get_context() != nullptr;
-}
-
-// Copies the shape and strides that the block's description points at into the block.
-DLX_INLINE void detach_extents(Block& block) noexcept {
-  DLTensor& described = block.versioned.dl_tensor;
-  const int32_t rank = described.ndim;
-  const int64_t* const shape = described.shape;
-  const int64_t* const strides = described.strides;
-  int64_t* const own = block.extents();
-  described.shape = own;
-  described.strides = own + rank;
-  for (int32_t axis = 0; axis < rank; ++axis) {
-    own[axis] = shape[axis];
-    own[rank + axis] = strides[axis];
-  }
 }
 
 DLX_NOINLINE Block* export_any(PyObject* object, Access access);
@@ -55,7 +49,7 @@ DLX_INLINE Block* export_tuned(const c10::TensorImpl& impl) {
     block->destroy<GilBlockPool>();
     throw;
   }
-  detach_extents(*block);
+  block->copy_extents();
   return block;
 }
 

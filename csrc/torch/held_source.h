@@ -31,11 +31,11 @@ struct HeldSource {
     return held;
   }
 
-  // On any thread. Without a pass the process is ending, and the tensor is left to the exit.
+  // On any thread. Without a alive the process is ending, and the tensor is left to the exit.
   static void destroy(void* source) noexcept {
-    const dlx::python::detail::PythonPass pass;
-    if (!pass) return;
-    const dlx::python::detail::GilLock locked;
+    const dlx::python::ShutdownGuard alive;
+    if (!alive) return;
+    const dlx::python::GilLock locked;
     auto* held = static_cast<HeldSource*>(source);
     const auto tensor = dlx::python::Ref::steal(held->tensor);
 #ifdef Py_GIL_DISABLED

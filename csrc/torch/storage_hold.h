@@ -36,7 +36,7 @@ class StorageHold {
         storage_(std::move(other.storage_)),
         base_(other.base_) {}
   DLX_INLINE ~StorageHold() {
-    if (storage_ && DLX_UNLIKELY(source_ != nullptr || Pass::is_closing() ||
+    if (storage_ && DLX_UNLIKELY(source_ != nullptr || dlx::python::ShutdownGuard::is_closing() ||
                                  compat::release_may_enter_python(storage_))) {
       release_guarded();
     }
@@ -51,15 +51,14 @@ class StorageHold {
   bool has_moved() const noexcept { return data_of(*storage_) != base_; }
 
  private:
-  using Pass = dlx::python::detail::PythonPass;
-
   DLX_INLINE static const void* data_of(c10::StorageImpl& storage) noexcept {
     return storage._mutable_data_ptr_no_checks().get();
   }
 
-  // Without a pass the process is ending, and torch's allocators may be gone: leave the memory.
+  // Once the process is ending, torch's allocators may be gone: leave the memory.
   static void release_storage(void* storage) noexcept {
-    if (const Pass pass; pass) StoragePtr::reclaim(static_cast<c10::StorageImpl*>(storage));
+    if (const dlx::python::ShutdownGuard alive; alive)
+      StoragePtr::reclaim(static_cast<c10::StorageImpl*>(storage));
   }
 
   DLX_NOINLINE void release_guarded() noexcept {
@@ -77,7 +76,7 @@ class StorageHold {
   refuse("the exported memory is gone: its storage was resized or moved; export the tensor again");
 }
 
-using Block = dlx::detail::Block<StorageHold>;
+using Block = dlx::Block<StorageHold>;
 
 // The pool for callers that hold the GIL.
 struct GilBlockPool : BlockPool {

@@ -22,7 +22,7 @@ dlx::Tensor& tensor_of(PyObject* object) noexcept {
 }
 
 py::Ref new_array(PyTypeObject* type, dlx::Tensor tensor) {
-  py::Ref array = py::checked(type->tp_alloc(type, 0));
+  py::Ref array = py::checked(PyType_GenericAlloc(type, 0));
   new (&tensor_of(array.get())) dlx::Tensor(std::move(tensor));
   return array;
 }
@@ -62,8 +62,8 @@ PyObject* construct(PyTypeObject* type, PyObject* args, PyObject* /*keywords*/) 
 void destroy(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   tensor_of(self).~Tensor();
-  type->tp_free(self);
-  Py_DECREF(type);
+  reinterpret_cast<freefunc>(PyType_GetSlot(type, Py_tp_free))(self);
+  Py_DECREF(reinterpret_cast<PyObject*>(type));
 }
 
 PyMethodDef methods[] = {py::dlpack_method<Producer>(), py::dlpack_device_method<Producer>(), {}};

@@ -1,9 +1,11 @@
 """The headers beside the official dlpack.h: torch's copy (0.8, 1.0 or 1.3), and tvm-ffi's."""
 
 import os
+import re
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,6 +17,9 @@ EXAMPLES = cxx.ROOT / "examples/kit"
 TORCH_COPY = cxx.torch_include_dir() / "ATen/dlpack.h"
 LATEST_COPY = next(cxx.package_dir("tvm_ffi").rglob("dlpack/dlpack.h"))
 LATEST_FLAG = f"-isystem{LATEST_COPY.parent.parent}"
+# With no copy of dlpack.h, and no torch.
+ALONE = ["-std=c++17", f"-I{cxx.KIT}"]
+WITH_PYTHON = [*ALONE, f"-isystem{cxx.PYTHON_INCLUDE}"]
 
 
 @pytest.fixture(params=["g++", "clang++"])
@@ -34,9 +39,9 @@ def check_syntax(request, tmp_path):
 @pytest.mark.once
 def test_each_header_alone(check_syntax):
     assert len(HEADERS) > 20
-    without_python = [flag for flag in cxx.kit_flags() if flag != f"-isystem{cxx.PYTHON_INCLUDE}"]
     for header in HEADERS:
-        flags = cxx.kit_flags() if "python" in header else without_python
+        flags = WITH_PYTHON if "python" in header else ALONE
+        flags = cxx.nanobind_flags() if "nanobind" in header else flags
         assert check_syntax([header], flags) == ""
 
 
@@ -60,6 +65,82 @@ def test_layout_is_the_official_one():
     official = run(cxx.build(source, ["-DOFFICIAL", LATEST_FLAG])).stdout
     assert "DLPackExchangeAPI.current_work_stream 48 of 56" in official
     assert run(cxx.build(source, cxx.kit_flags())).stdout == official
+    assert run(cxx.build(source, ALONE)).stdout == official
+
+
+@pytest.mark.once
+def test_the_official_header_may_follow_the_kits_own_types(check_syntax):
+    assert check_syntax(["dlx/python.h", LATEST_COPY, EXAMPLES / "axpb.cpp"], WITH_PYTHON) == ""
+
+
+@pytest.mark.once
+def test_the_stable_abi():
+    flags = [*WITH_PYTHON, "-DPy_LIMITED_API=0x030B0000", "-O0", "-Wall", "-Wextra", "-Werror"]
+    axpb, array = (cxx.module(EXAMPLES / f"{name}.cpp", flags) for name in ("axpb", "tiny_array"))
+    for x in (torch.arange(3.0), np.arange(3, dtype="f"), array.Array(1, 3)):
+        y = axpb.axpb(2, x, 1)
+        assert (type(y), np.from_dlpack(y).flatten().tolist()) == (type(x), [1, 3, 5])
+    with pytest.raises(TypeError, match="got list;"):
+        axpb.axpb(2, [1.0], 1)
+
+
+DANGLING = [
+    "View v = call.borrow(a); use(v);",
+    "View v(call.borrow(a)); use(v);",
+    "View v = kept.view(); v = call.borrow(a); use(v);",
+    "View v = take(a).view(); use(v);",
+    "ValidView v = take(a).valid_view(); use(v);",
+    "const auto v = take(a).view(); count(v.size(0));",
+    "const auto v = take(a).view(); count(*v.data<const int>());",
+    "Extents s = call.borrow(a).shape(); count(s[0]);",
+    "const auto s = call.borrow(a).strides(); count(s[0]);",
+    "const auto s = take(a).view().shape(); count(s[0]);",
+    "for (const int64_t size : take(a).view().shape()) count(size);",
+]
+SOUND = [
+    "use(call.borrow(a)); use(take(a).view()); use(take(a).valid_view());",
+    "count(take(a).view().shape()[0] + take(a).view().size(0) + call.borrow(a).shape()[0]);",
+    "Borrow b = call.borrow(a); View v = b; Extents s = b.shape(); use(v); count(s[0]);",
+    "Borrow b = call.borrow(a); Borrow moved = std::move(b); use(moved);",
+    "const auto v = kept.view(); const auto s = kept.view().shape(); count(v.rank() + s[0]);",
+    "call.allocate(call.borrow(a).shape(), dtype_of<float>, kCpu);",
+    "Builder(0, 1).shape(call.borrow(a).shape()).borrowed_strides(kept.view().strides());",
+]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_keeping_a_view_of_a_temporary_draws_a_warning(compiler, tmp_path):
+    lines = [
+        "#include <dlx/python.h>",
+        "using namespace dlx; using namespace python; void use(const View&); void count(int64_t);",
+        *(
+            f"void f{at}(const Call& call, PyObject* a, const Tensor& kept) {{ {body} }}"
+            for at, body in enumerate(DANGLING + SOUND)
+        ),
+    ]
+    (source := tmp_path / "unit.cpp").write_text("\n".join(lines))
+    output = run(compiler, source, "-fsyntax-only", *WITH_PYTHON, LD_PRELOAD=None).stderr
+    warned = set(re.findall(r"^(.*?):(\d+):\d+: warning: .*outlives", output, re.M))
+    assert warned == {(str(source), str(3 + at)) for at in range(len(DANGLING))}
+
+
+@pytest.mark.once
+def test_only_the_kit_names_its_details():
+    private = re.compile(r"(?<!::)\b(?:(?:dlx|python|py)::)*detail\b\s*(?:::|=|;)")
+    sources = [
+        path
+        for folder in ("csrc", "examples", "benchmarks", "tests")
+        for path in (cxx.ROOT / folder).rglob("*")
+        if path.suffix in (".h", ".cpp", ".cu") and not path.is_relative_to(cxx.KIT)
+    ]
+    assert private.search("dlx::python::detail::request") and len(sources) > 50
+    assert [path for path in sources if private.search(path.read_text())] == []
+
+
+def test_no_two_layers_have_a_header_of_one_name():
+    names = [path.name for path in (cxx.ROOT / "csrc").rglob("*.h")]
+    assert len(names) == len(set(names))
 
 
 @pytest.mark.once

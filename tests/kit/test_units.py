@@ -1,4 +1,6 @@
-"""Builds and runs the kit's C++ tests under the sanitisers."""
+"""Builds and runs the kit's C++ tests under the sanitisers. They need doctest (Debian: doctest-dev)."""
+
+import re
 
 import pytest
 
@@ -14,18 +16,23 @@ def run_sanitized(program):
     return run(*cxx.sanitized_command(program), LD_PRELOAD=None, ASAN_OPTIONS=None)
 
 
+def assert_ran(result, least):
+    """Doctest also succeeds where it finds no test."""
+    assert int(re.search(r"assertions: *(\d+)", result.stdout)[1]) >= least
+    assert "SUCCESS" in result.stdout
+
+
 def test_core():
-    program = cxx.build([NATIVE / "kit_core.cpp"], [*cxx.kit_flags(), *MEMORY])
-    assert int(run_sanitized(program).stdout) > 70
+    assert_ran(run_sanitized(cxx.build([NATIVE / "kit_core.cpp"], [*cxx.kit_flags(), *MEMORY])), 70)
 
 
 def test_python_side():
     module = cxx.shared(NATIVE / "kit_python.cpp", [*cxx.kit_flags(), *MEMORY])
-    code = f"from tools import cxx; print(cxx.load_module('kit_python', '{module}').passed)"
-    assert int(run_python(code, **cxx.sanitizer_environment()).stdout) > 70
+    code = f"from tools import cxx; exit(cxx.load_module('kit_python', '{module}').exit_code)"
+    assert_ran(run_python(code, **cxx.sanitizer_environment()), 70)
 
 
 def test_blocks_across_threads():
     sources = [NATIVE / "kit_threads.cpp", cxx.ROOT / "csrc/torch/block_pool.cpp"]
     program = cxx.build(sources, [*cxx.kit_flags(), *STRICT, "-O1", "-fsanitize=thread"])
-    assert run_sanitized(program).stderr == ""
+    assert_ran(run_sanitized(program), 1)

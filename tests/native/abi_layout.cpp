@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdio>
+#include <initializer_list>
 #include <typeinfo>
 
 #define SHOW(Struct, member)                                                            \
@@ -17,6 +18,30 @@
   std::puts(typeid(decltype(DLPackExchangeAPI::member)).name())
 
 int main() {
+  SHOW(DLDevice, device_type);
+  SHOW(DLDevice, device_id);
+  SHOW(DLDataType, code);
+  SHOW(DLDataType, bits);
+  SHOW(DLDataType, lanes);
+  SHOW(DLTensor, data);
+  SHOW(DLTensor, device);
+  SHOW(DLTensor, ndim);
+  SHOW(DLTensor, dtype);
+  SHOW(DLTensor, shape);
+  SHOW(DLTensor, strides);
+  SHOW(DLTensor, byte_offset);
+  SHOW(DLManagedTensor, dl_tensor);
+  SHOW(DLManagedTensor, manager_ctx);
+  SHOW(DLManagedTensor, deleter);
+  for (const int value :
+       {kDLCPU, kDLCUDA, kDLCUDAHost, kDLOpenCL, kDLVulkan, kDLMetal, kDLVPI, kDLROCM, kDLROCMHost,
+        kDLExtDev, kDLCUDAManaged, kDLOneAPI, kDLWebGPU, kDLHexagon}) {
+    std::printf("device %d\n", value);
+  }
+  for (const int value :
+       {kDLInt, kDLUInt, kDLFloat, kDLOpaqueHandle, kDLBfloat, kDLComplex, kDLBool}) {
+    std::printf("dtype %d\n", value);
+  }
   SHOW(DLPackVersion, major);
   SHOW(DLPackVersion, minor);
   SHOW(DLManagedTensorVersioned, version);

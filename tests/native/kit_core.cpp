@@ -11,11 +11,11 @@
 #include <utility>
 #include <vector>
 
-#include "check.h"
+#define DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN
+#include "foreign.h"
 
 namespace {
 
-using check::Foreign;
 using Numbers = std::vector<int64_t>;
 constexpr int64_t kHuge = int64_t{1} << 62;
 
@@ -48,7 +48,7 @@ int64_t byte_count(Numbers shape, DLDataType dtype, uint64_t flags = 0) {
   return dlx::View(describe(shape, nullptr, dtype), flags).byte_count();
 }
 
-void tensor_owns_once() {
+TEST_CASE("tensor owns once") {
   static_assert(!std::is_copy_constructible_v<dlx::Tensor>);
   static_assert(std::is_nothrow_move_constructible_v<dlx::Tensor>);
   Foreign first;
@@ -56,18 +56,18 @@ void tensor_owns_once() {
   {
     dlx::Tensor tensor = dlx::Tensor::adopt(&first.versioned);
     dlx::Tensor other = dlx::Tensor::adopt(&second.legacy);
-    CHECK(other.format() == dlx::Format::kLegacy && other.view().stride(0) == 3);
+    CHECK((other.format() == dlx::Format::kLegacy && other.view().stride(0) == 3));
     other = std::move(tensor);
-    CHECK(first.deleted == 0 && second.deleted == 1);
+    CHECK((first.deleted == 0 && second.deleted == 1));
   }
-  CHECK(first.deleted == 1 && second.deleted == 1);
+  CHECK((first.deleted == 1 && second.deleted == 1));
 
   dlx::Tensor empty;
-  CHECK(!empty && empty.release() == nullptr && empty.release_legacy() == nullptr);
+  CHECK((!empty && empty.release() == nullptr && empty.release_legacy() == nullptr));
   CHECK_FAILS(kValue, "empty", empty.view());
 }
 
-void tensor_adopts_odd_producers() {
+TEST_CASE("tensor adopts odd producers") {
   Foreign future;
   future.versioned.version = {2, 0};
   CHECK_FAILS(kBuffer, "version 2.0", dlx::Tensor::adopt(&future.versioned));
@@ -78,7 +78,7 @@ void tensor_adopts_odd_producers() {
   CHECK(dlx::Tensor::adopt(&unowned.versioned).view().element_count() == 6);
 }
 
-void tensor_releases_as_either_format() {
+TEST_CASE("tensor releases as either format") {
   Foreign foreign;
   CHECK(dlx::Tensor::adopt(&foreign.versioned).release() == &foreign.versioned);
   CHECK(dlx::Tensor::adopt(&foreign.legacy).release_legacy() == &foreign.legacy);
@@ -86,17 +86,17 @@ void tensor_releases_as_either_format() {
     const auto upgraded = dlx::Tensor::adopt(dlx::Tensor::adopt(&foreign.legacy).release());
     const auto old = dlx::Tensor::adopt(dlx::Tensor::adopt(&foreign.versioned).release_legacy());
     CHECK(equal(upgraded.view().strides(), {3, 1}));
-    CHECK(old.view().data<float>() == foreign.values && foreign.deleted == 0);
+    CHECK((old.view().data<float>() == foreign.values && foreign.deleted == 0));
   }
   CHECK(foreign.deleted == 2);
 
   foreign.versioned.flags = dlx::kReadOnly;
   dlx::Tensor read_only = dlx::Tensor::adopt(&foreign.versioned);
   CHECK_FAILS(kBuffer, "read-only", read_only.release_legacy());
-  CHECK(read_only && foreign.deleted == 2);
+  CHECK((read_only && foreign.deleted == 2));
 }
 
-void view_counts() {
+TEST_CASE("view counts") {
   CHECK(byte_count({}, dlx::dtype_of<double>) == 8);
   CHECK(byte_count({2, 0, 3}, dlx::dtype_of<double>) == 0);
   CHECK(byte_count({3}, {kDLInt, 4, 1}) == 2);
@@ -109,7 +109,7 @@ void view_counts() {
   CHECK_FAILS(kBuffer, "size -1 on axis 0", byte_count({-1}, dlx::dtype_of<bool>));
 }
 
-void view_contiguity() {
+TEST_CASE("view contiguity") {
   CHECK(is_contiguous({2, 3}, {3, 1}));
   CHECK(is_contiguous({1, 3, 1}, {99, 1, -7}));
   CHECK(is_contiguous({0, 3}, {1, 5}));
@@ -117,13 +117,13 @@ void view_contiguity() {
   CHECK(!is_contiguous({2, 3}, {0, 1}));
 }
 
-void view_data() {
+TEST_CASE("view data") {
   Numbers shape{2, 3};
   DLTensor tensor = describe(shape);
   tensor.byte_offset = 8;
   const dlx::View view(tensor, dlx::kReadOnly);
   CHECK(view.data<const float>() == static_cast<float*>(tensor.data) + 2);
-  CHECK(view.is_aligned(8) && !view.is_aligned(16) && view.size(1) == 3);
+  CHECK((view.is_aligned(8) && !view.is_aligned(16) && view.size(1) == 3));
   CHECK_FAILS(kBuffer, "read-only", view.data<float>());
   CHECK_FAILS(kBuffer, "read-only", view.data<void>());
   CHECK_FAILS(kType, "expected dtype int32, got float32", view.data<const int32_t>());
@@ -136,14 +136,14 @@ void view_data() {
   CHECK_FAILS(kBuffer, "NULL with 6", dlx::View(tensor).data<void>());
 }
 
-void rank_is_refused_before_the_shape_is_read() {
+TEST_CASE("rank is refused before the shape is read") {
   Numbers shape{1};
   DLTensor tensor = describe(shape);
   tensor.ndim = dlx::kMaxRank + 1;
   CHECK_FAILS(kBuffer, "ndim is 1025", dlx::validate(tensor));
 }
 
-void requirements_say_what_came() {
+TEST_CASE("requirements say what came") {
   Numbers shape{2, 3};
   Numbers strides{1, 2};
   DLTensor tensor = describe(shape, &strides);
@@ -159,7 +159,7 @@ void requirements_say_what_came() {
   CHECK_FAILS(kBuffer, "got a read-only", kAny.writable().check(view));
 }
 
-void builder_allocates_once_and_linearly() {
+TEST_CASE("builder allocates once and linearly") {
   std::vector<size_t> sizes;
   for (const int rank : {0, 8, 80, 800}) {
     const Numbers shape(rank, 1);
@@ -167,14 +167,14 @@ void builder_allocates_once_and_linearly() {
       allocations = 0;
       dlx::Builder builder(std::array<float, 1>{}, rank);
       const dlx::Tensor tensor = builder.data(builder.owner().data()).shape(shape).build(format);
-      CHECK(allocations == 1 && tensor.format() == format && tensor.view().rank() == rank);
+      CHECK((allocations == 1 && tensor.format() == format && tensor.view().rank() == rank));
     }
     sizes.push_back(allocated_bytes - 2 * sizeof(int64_t) * rank);
   }
   CHECK(std::equal(sizes.begin() + 1, sizes.end(), sizes.begin()));
 }
 
-void builder_takes_any_range() {
+TEST_CASE("builder takes any range") {
   const float values[12] = {};
   const uint8_t strides[] = {1, 2};
   const dlx::Tensor tensor = dlx::Builder(0, 2)
@@ -186,12 +186,12 @@ void builder_takes_any_range() {
                                  .flags(dlx::kCopied)
                                  .build();
   const dlx::View view = tensor.view();
-  CHECK(equal(view.shape(), {2, 3}) && equal(view.strides(), {1, 2}));
-  CHECK(view.flags() == (dlx::kReadOnly | dlx::kCopied) && view.device().device_id == 1);
+  CHECK((equal(view.shape(), {2, 3}) && equal(view.strides(), {1, 2})));
+  CHECK((view.flags() == (dlx::kReadOnly | dlx::kCopied) && view.device().device_id == 1));
   CHECK(view.data<const float>() == values + 1);
 }
 
-void builder_borrows_from_the_owner_in_place() {
+TEST_CASE("builder borrows from the owner in place") {
   struct alignas(128) Image {
     std::array<int64_t, 3> shape{2, 1, 3};
     float pixels[6] = {};
@@ -205,7 +205,7 @@ void builder_borrows_from_the_owner_in_place() {
   CHECK_FAILS(kValue, "has been used", builder.build());
 }
 
-void builder_frees_once_whatever_happens() {
+TEST_CASE("builder frees once whatever happens") {
   int freed = 0;
   float value = 0;
   const auto start = [&](int rank) {
@@ -233,7 +233,7 @@ void builder_frees_once_whatever_happens() {
   CHECK(freed == 13);
 }
 
-void running_out_of_memory_frees_once() {
+TEST_CASE("running out of memory frees once") {
   int freed = 0;
   int failures = 0;
   Foreign foreign;
@@ -247,17 +247,17 @@ void running_out_of_memory_frees_once() {
   };
   attempt([&] { const dlx::Builder builder(Owner(&freed), 1); });
   attempt([&] { dlx::Tensor::adopt(&foreign.legacy).release(); });
-  CHECK(failures == 2 && freed == 1 && foreign.deleted == 1);
+  CHECK((failures == 2 && freed == 1 && foreign.deleted == 1));
 }
 
-void host_copies_are_contiguous() {
+TEST_CASE("host copies are contiguous") {
   Foreign foreign;
   foreign.strides[1] = -1;
   foreign.versioned.dl_tensor.byte_offset = 8;
   const dlx::Tensor copy = dlx::copy_host(dlx::View(foreign.versioned.dl_tensor, dlx::kReadOnly));
   const float expected[] = {2, 1, 0, 5, 4, 3};
   CHECK(std::equal(expected, expected + 6, copy.view().data<float>()));
-  CHECK(copy.view().flags() == dlx::kCopied && copy.view().is_aligned(64));
+  CHECK((copy.view().flags() == dlx::kCopied && copy.view().is_aligned(64)));
   foreign.legacy.dl_tensor.device = {kDLCUDA, 0};
   CHECK_FAILS(kValue, "cuda:0", dlx::allocate_host(foreign.legacy.dl_tensor));
   CHECK_FAILS(kBuffer, "cuda:0", dlx::copy_host(dlx::View(foreign.legacy.dl_tensor)));
@@ -273,21 +273,3 @@ DLX_NOINLINE void* operator new(size_t bytes) {
 }
 DLX_NOINLINE void operator delete(void* memory) noexcept { std::free(memory); }
 DLX_NOINLINE void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
-
-int main() {
-  tensor_owns_once();
-  tensor_adopts_odd_producers();
-  tensor_releases_as_either_format();
-  view_counts();
-  view_contiguity();
-  view_data();
-  rank_is_refused_before_the_shape_is_read();
-  requirements_say_what_came();
-  builder_allocates_once_and_linearly();
-  builder_takes_any_range();
-  builder_borrows_from_the_owner_in_place();
-  builder_frees_once_whatever_happens();
-  running_out_of_memory_frees_once();
-  host_copies_are_contiguous();
-  std::printf("%d\n", check::passed);
-}

@@ -8,7 +8,8 @@
 #include <thread>
 #include <utility>
 
-#include "check.h"
+#define DOCTEST_CONFIG_IMPLEMENT
+#include "foreign.h"
 
 #define CHECK_RAISES(expected, ...) \
   CHECK(raised([&] { static_cast<void>(__VA_ARGS__); }) == (expected))
@@ -21,7 +22,7 @@ constexpr DLDevice kGpu{kDLCUDA, 0};
 int stream_object = 0;
 
 // What the stub's slots and methods hand out, and how they behave.
-struct Stub : check::Foreign {
+struct Stub : Foreign {
   const char* refusal = nullptr;  // the exception that the table's exports raise
   bool import_fails = false;
   bool frees_on_failure = false;
@@ -123,6 +124,10 @@ void reset() {
   eval(kPrelude, Py_file_input);
 }
 
+struct FreshStub {
+  FreshStub() { reset(); }
+};
+
 void move_to_gpu() {
   stub->versioned.dl_tensor.device = kGpu;
   eval("device = (2, 0)", Py_file_input);
@@ -134,7 +139,7 @@ py::Ref with_table(const std::string& base, const Api* table = &kStubTable) {
   return eval("type('T', (" + base + ",), {'__c_dlpack_exchange_api__': " + address + "})()");
 }
 
-void lookup_follows_the_type() {
+TEST_CASE_FIXTURE(FreshStub, "lookup follows the type") {
   static_assert(sizeof(py::Table) == sizeof(void*));
   static Api other = kStubTable;
   const py::Ref object = with_table("Protocol");
@@ -152,40 +157,40 @@ void lookup_follows_the_type() {
   }
 }
 
-void lookup_walks_the_version_chain() {
+TEST_CASE_FIXTURE(FreshStub, "lookup walks the version chain") {
   static Api future = kStubTable;
   future.header = {{2, 0}, const_cast<DLPackExchangeAPIHeader*>(&kStubTable.header)};
   CHECK(py::Table::of(with_table("Protocol", &future).get()).raw() == &kStubTable);
   future.header.prev_api = &future.header;
-  CHECK(py::take(with_table("Protocol", &future).get()) && holds("len(calls) == 1"));
-  CHECK(stub->exports == 0 && stub->deleted == 1);
+  CHECK((py::take(with_table("Protocol", &future).get()) && holds("len(calls) == 1")));
+  CHECK((stub->exports == 0 && stub->deleted == 1));
 }
 
-void the_table_comes_first() {
+TEST_CASE_FIXTURE(FreshStub, "the table comes first") {
   const py::Ref object = with_table("Protocol");
   {
     const py::Borrow view(object.get());
-    CHECK(view.data<const float>() == stub->values && view.is_read_only());
-    CHECK(stub->borrows == 1 && stub->exports == 0);
+    CHECK((view.data<const float>() == stub->values && view.is_read_only()));
+    CHECK((stub->borrows == 1 && stub->exports == 0));
     const py::Borrow target(object.get(), dlx::Requirements().writable());
-    CHECK(target.data<float>() == stub->values && stub->deleted == 0);
+    CHECK((target.data<float>() == stub->values && stub->deleted == 0));
   }
   CHECK(py::take(object.get()).view().rank() == 2);
-  CHECK(stub->deleted == 2 && stub->stream_queries == 0 && holds("calls == []"));
+  CHECK((stub->deleted == 2 && stub->stream_queries == 0 && holds("calls == []")));
 }
 
-void missing_slots_fall_back() {
+TEST_CASE_FIXTURE(FreshStub, "missing slots fall back") {
   static Api partial = kStubTable;
   partial.dltensor_from_py_object_no_sync = nullptr;
   const py::Ref object = with_table("Protocol", &partial);
-  CHECK(py::Borrow(object.get()).rank() == 2 && stub->exports == 1);
+  CHECK((py::Borrow(object.get()).rank() == 2 && stub->exports == 1));
   CHECK_FAILS(kBuffer, "borrow slot", py::Table(&partial).borrow_no_sync(object.get()));
   partial.managed_tensor_from_py_object_no_sync = nullptr;
-  CHECK(py::Borrow(object.get()).rank() == 2 && holds("calls == [{'max_version': (1, 3)}]"));
+  CHECK((py::Borrow(object.get()).rank() == 2 && holds("calls == [{'max_version': (1, 3)}]")));
   CHECK(stub->deleted == 2);
 }
 
-void legacy_producers_and_capsules() {
+TEST_CASE_FIXTURE(FreshStub, "legacy producers and capsules") {
   CHECK(py::take(eval("Legacy()").get()).format() == dlx::Format::kLegacy);
   for (const char* code : {"capsule(True)", "capsule(False)"}) {
     const py::Ref capsule = eval(code);
@@ -197,7 +202,7 @@ void legacy_producers_and_capsules() {
   CHECK_FAILS(kType, "got list", py::take(eval("[1]").get()));
 }
 
-void refusals() {
+TEST_CASE_FIXTURE(FreshStub, "refusals") {
   const auto both_routes = [](const char* base, const char* expected, const char* about_error) {
     const py::Ref object = with_table(base);
     CHECK_RAISES(expected, py::take(object.get()));
@@ -218,7 +223,7 @@ void refusals() {
   CHECK(stub->deleted == 2);
 }
 
-void a_tensor_that_fails_is_released() {
+TEST_CASE_FIXTURE(FreshStub, "a tensor that fails is released") {
   const py::Ref object = with_table("Protocol");
   CHECK_FAILS(kValue, "expected rank 1", py::take(object.get(), dlx::Requirements().rank(1)));
   stub->versioned.flags = dlx::kReadOnly;
@@ -227,10 +232,10 @@ void a_tensor_that_fails_is_released() {
   CHECK_FAILS(kBuffer, "negative", py::take(object.get()));
   stub->versioned.version.major = 2;
   CHECK_FAILS(kBuffer, "version 2", py::take(object.get()));
-  CHECK(stub->exports == 4 && stub->deleted == 4);
+  CHECK((stub->exports == 4 && stub->deleted == 4));
 }
 
-void import_frees_once_under_either_convention() {
+TEST_CASE_FIXTURE(FreshStub, "import frees once under either convention") {
   const py::Table table(&kStubTable);
   py::Ref object = table.import_no_sync(dlx::Tensor::adopt(&stub->legacy));
   CHECK(stub->deleted == 0);
@@ -246,21 +251,59 @@ void import_frees_once_under_either_convention() {
   CHECK_FAILS(kMemory, "the stub is full", table.allocate(stub->legacy.dl_tensor));
 }
 
-void a_call_asks_for_the_stream_once() {
+TEST_CASE_FIXTURE(FreshStub, "a call asks for the stream once") {
   const py::Ref object = with_table("Protocol");
   const py::Ref stranger = eval("Protocol()");
   const py::Call call{stranger.get(), object.get()};
-  CHECK(call.stream(dlx::kCpu) == nullptr && stub->stream_queries == 0);
+  CHECK((call.stream(dlx::kCpu) == nullptr && stub->stream_queries == 0));
   move_to_gpu();
   const py::Borrow own = call.borrow(object.get());
-  CHECK(stub->stream_queries == 0 && holds("calls == []"));
+  CHECK((stub->stream_queries == 0 && holds("calls == []")));
   const py::Borrow foreign = call.borrow(stranger.get());
   define("stream", py::checked(PyLong_FromVoidPtr(&stream_object)));
   CHECK(holds("calls[0]['stream'] == stream"));
-  CHECK(call.stream(own.device()) == &stream_object && stub->stream_queries == 1);
+  CHECK((call.stream(own.device()) == &stream_object && stub->stream_queries == 1));
 }
 
-void a_take_of_device_data_exchanges_streams() {
+TEST_CASE_FIXTURE(FreshStub, "a call skips NULL, and refuses to borrow it") {
+  const py::Ref x = with_table("Protocol");
+  const py::Call call{nullptr, x.get()};
+  CHECK(call.stream(kGpu) == &stream_object);
+  CHECK_FAILS(kType, "got NULL", call.borrow(nullptr));
+  CHECK_FAILS(kType, "got NULL", py::take(nullptr));
+  CHECK(py::Call{nullptr}.allocate({2}, dlx::dtype_of<float>, dlx::kCpu).view().size(0) == 2);
+}
+
+TEST_CASE_FIXTURE(FreshStub, "without the GIL, a call works or fails cleanly") {
+  const py::Ref x = with_table("Protocol");
+  const py::Call call{x.get()};
+  const py::Call without_table{Py_None};
+  {
+    const auto unlocked = call.release_gil();
+    const auto again = call.release_gil();
+    CHECK(!py::holds_gil());
+    CHECK(call.stream(kGpu) == &stream_object);
+    CHECK(without_table.allocate({2}, dlx::dtype_of<float>, dlx::kCpu));
+    CHECK_FAILS(kMemory, "the stub is full", call.allocate({2}, dlx::dtype_of<float>, dlx::kCpu));
+    CHECK_FAILS(kRuntime, "needs the GIL", call.borrow(x.get()));
+    CHECK_FAILS(kRuntime, "needs the GIL", call.result({}));
+  }
+  CHECK(call.borrow(x.get()).rank() == 2);
+  const auto throw_without_gil = [&] {
+    const auto unlocked = without_table.release_gil();
+    without_table.stream(kGpu);
+  };
+  CHECK_RAISES("BufferError", throw_without_gil());
+}
+
+TEST_CASE_FIXTURE(FreshStub, "an immutable framework's array is not writable") {
+  const py::Ref x = eval("type('jaxlib.Array', (Protocol,), {})()");
+  CHECK_FAILS(kBuffer, "immutable", py::Borrow(x.get(), dlx::Requirements().writable()));
+  CHECK_FAILS(kBuffer, "immutable", py::take(x.get(), dlx::Requirements().writable()));
+  CHECK(!py::Borrow(eval("Legacy()").get(), dlx::Requirements().writable()).is_read_only());
+}
+
+TEST_CASE_FIXTURE(FreshStub, "a take of device data exchanges streams") {
   move_to_gpu();
   const py::Ref object = with_table("Protocol");
   py::take(object.get(), {}, py::Stream::no_sync());
@@ -274,7 +317,7 @@ void a_take_of_device_data_exchanges_streams() {
   CHECK(stub->deleted == stub->exports + 2);
 }
 
-void a_take_keeps_the_tables_export() {
+TEST_CASE_FIXTURE(FreshStub, "a take keeps the tables export") {
   move_to_gpu();
   stub->legacy.dl_tensor.device = kGpu;
   const py::Ref legacy = with_table("Legacy");
@@ -298,7 +341,7 @@ struct Throwing : py::ProducerBase {
   static void* current_stream(DLDevice /*device*/) { throw std::logic_error("stream"); }
 };
 
-void a_published_table_lets_no_exception_out() {
+TEST_CASE_FIXTURE(FreshStub, "a published table lets no exception out") {
   py::publish<Throwing>(reinterpret_cast<PyTypeObject*>(eval("Protocol").get()));
   CHECK(holds("type(Protocol.__c_dlpack_exchange_api__) is int"));
   const py::Ref object = eval("Protocol()");
@@ -309,13 +352,13 @@ void a_published_table_lets_no_exception_out() {
   CHECK_FAILS(kRuntime, "full", table.allocate(stub->legacy.dl_tensor));
   void* out = nullptr;
   CHECK(table.raw()->managed_tensor_to_py_object_no_sync(&stub->versioned, &out) == -1);
-  CHECK(py::PythonError().matches(PyExc_MemoryError) && stub->deleted == 0);
+  CHECK((py::PythonError().matches(PyExc_MemoryError) && stub->deleted == 0));
 }
 
 // Raises in Python from the two slots that may be called without the GIL.
 struct Raising : Throwing {
   [[noreturn]] static void raise() {
-    const py::detail::GilLock locked;
+    const py::GilLock locked;
     eval("1 / 0");
     std::abort();
   }
@@ -323,7 +366,7 @@ struct Raising : Throwing {
   static void* current_stream(DLDevice /*device*/) { raise(); }
 };
 
-void a_python_error_on_a_foreign_thread() {
+TEST_CASE_FIXTURE(FreshStub, "a python error on a foreign thread") {
   // From here on, PyGILState_Check() says yes on every thread.
   PyThreadState* own = PyThreadState_Get();
   Py_EndInterpreter(Py_NewInterpreter());
@@ -331,9 +374,9 @@ void a_python_error_on_a_foreign_thread() {
   bool held = true;
   int codes = 0;
   {
-    const py::detail::GilRelease unlocked;
+    const py::GilRelease unlocked;
     std::thread([&] {
-      held = py::detail::holds_gil();
+      held = py::holds_gil();
       const Api& table = py::kTable<Raising>;
       void* stream = nullptr;
       DLManagedTensorVersioned* made = nullptr;
@@ -341,7 +384,7 @@ void a_python_error_on_a_foreign_thread() {
       codes += table.managed_tensor_allocator(&stub->legacy.dl_tensor, &made, nullptr, nullptr);
     }).join();
   }
-  CHECK(codes == -2 && !held && py::detail::holds_gil());
+  CHECK((codes == -2 && !held && py::holds_gil()));
 }
 
 struct OnDevice : py::ProducerBase {
@@ -354,7 +397,7 @@ struct OnDevice : py::ProducerBase {
   }
 };
 
-void the_protocol_helper_orders_streams() {
+TEST_CASE_FIXTURE(FreshStub, "the protocol helper orders streams") {
   static PyMethodDef method = py::dlpack_method<OnDevice>();
   define("dlpack", py::checked(PyCFunction_New(&method, Py_None)));
   move_to_gpu();
@@ -375,17 +418,7 @@ PyMODINIT_FUNC PyInit_kit_python() {
   return py::guard([] {
     py::Ref module = py::checked(PyModule_Create(&definition));
     scope = PyModule_GetDict(module.get());
-    for (const auto test :
-         {lookup_follows_the_type, lookup_walks_the_version_chain, the_table_comes_first,
-          missing_slots_fall_back, legacy_producers_and_capsules, refusals,
-          a_tensor_that_fails_is_released, import_frees_once_under_either_convention,
-          a_call_asks_for_the_stream_once, a_take_of_device_data_exchanges_streams,
-          a_take_keeps_the_tables_export, a_python_error_on_a_foreign_thread,
-          a_published_table_lets_no_exception_out, the_protocol_helper_orders_streams}) {
-      reset();
-      test();
-    }
-    PyModule_AddIntConstant(module.get(), "passed", check::passed);
+    PyModule_AddIntConstant(module.get(), "exit_code", doctest::Context().run());
     return module;
   });
 }

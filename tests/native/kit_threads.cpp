@@ -1,6 +1,9 @@
 // For ThreadSanitizer: threads build tensors in each kind of block, and free each other's.
 #include <dlx/builder.h>
 
+#define DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN
+#include <doctest/doctest.h>
+
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -8,7 +11,6 @@
 #include <vector>
 
 #include "../../csrc/torch/block_pool.h"
-#include "check.h"
 
 namespace {
 
@@ -44,7 +46,7 @@ void work(uint32_t random) {
   for (int round = 0; round < kRounds; ++round) {
     random = random * 1664525 + 1013904223;
     const int rank = round % 16;
-    DLManagedTensorVersioned* made = round % 3 == 0   ? make<dlx::detail::HeapMemory>(rank)
+    DLManagedTensorVersioned* made = round % 3 == 0   ? make<dlx::HeapMemory>(rank)
                                      : round % 3 == 1 ? make<BlockPool>(rank)
                                                       : make<SerialPool>(rank);
     if (BlockPool::is_live(reinterpret_cast<uintptr_t>(made)) != (round % 3 != 0)) std::abort();
@@ -56,7 +58,7 @@ void work(uint32_t random) {
 
 }  // namespace
 
-int main() {
+TEST_CASE("each block is freed once") {
   std::thread threads[kThreads];
   for (int at = 0; at < kThreads; ++at) threads[at] = std::thread(work, at);
   for (std::thread& thread : threads) thread.join();

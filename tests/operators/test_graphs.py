@@ -1,7 +1,6 @@
 """The example's operators under torch's compilers, alone and in a model."""
 
 import copy
-import os
 import sys
 
 import pytest
@@ -10,9 +9,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from support.operators import define
 from tools import cxx
-
-# Inductor's vector code takes minutes to compile, and is not what is tested.
-os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 
 @pytest.fixture

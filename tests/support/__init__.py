@@ -128,6 +128,14 @@ def kit_example(name):
     return cxx.module(cxx.ROOT / "examples/kit" / f"{name}.cpp")
 
 
+def typed_kernels():
+    return cxx.nanobind_module(NATIVE / "typed_kernels.cpp", ["-O1"])
+
+
+def typed_example():
+    return cxx.nanobind_module(cxx.ROOT / "examples/typed/rmsnorm.cpp")
+
+
 def multiply_add_path():
     return cxx.shared(cxx.ROOT / "examples/tvm_ffi_kernel/kernel.cpp", cxx.tvm_ffi_flags())
 

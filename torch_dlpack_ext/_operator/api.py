@@ -9,7 +9,7 @@ from typing import Any, overload
 import torch
 from torch._library.infer_schema import infer_schema
 
-from . import tvm
+from . import tvm, typed
 from .definition import CustomOp, adopt, as_list
 from .kernel import LazyKernel
 from .schema import Like, Signature
@@ -21,7 +21,7 @@ def custom_op(
     fn: None = None,
     /,
     *,
-    mutates_args: str | Iterable[str],
+    mutates_args: str | Iterable[str] | None = None,
     device_types: str | Sequence[str] | None = None,
     schema: str | None = None,
     outputs: Mapping[str, Like] | None = None,
@@ -35,7 +35,7 @@ def custom_op(
     fn: Callable[..., Any],
     /,
     *,
-    mutates_args: str | Iterable[str],
+    mutates_args: str | Iterable[str] | None = None,
     device_types: str | Sequence[str] | None = None,
     schema: str | None = None,
     outputs: Mapping[str, Like] | None = None,
@@ -48,7 +48,7 @@ def custom_op(
     fn: Callable[..., Any] | None = None,
     /,
     *,
-    mutates_args: str | Iterable[str],
+    mutates_args: str | Iterable[str] | None = None,
     device_types: str | Sequence[str] | None = None,
     schema: str | None = None,
     outputs: Mapping[str, Like] | None = None,
@@ -58,7 +58,7 @@ def custom_op(
 
     The arguments, and the methods of the result, are those of the running torch's function; other
     keywords, such as `tags`, go to it. `fn` may also be a tvm-ffi function or a LazyKernel, which
-    need `schema`.
+    need `schema`. A typed kernel of the C++ kit needs nothing, not even `mutates_args`.
 
     `outputs` names arguments that the kernel writes to, and says what each is like: the name of
     another argument, or a function of the operator's arguments that returns a shape, a pair of
@@ -68,10 +68,31 @@ def custom_op(
     if not isinstance(outputs, Mapping | None):
         raise TypeError(f"`outputs` is {outputs!r}; give a dict such as {{'out': 'x'}}")
     allocated = dict(outputs or {})
-    mutated = mutates_args if isinstance(mutates_args, str) else tuple(mutates_args)
+    declared = mutates_args if isinstance(mutates_args, str | None) else tuple(mutates_args)
     devices = as_list(device_types)
 
     def define(function: Callable[..., Any]) -> CustomOp:
+        if schema is None and typed.is_typed(function):
+            return define_typed(function, typed.TypedKernel(function))
+        if declared is None:
+            raise TypeError(
+                f"custom_op() of {name} needs mutates_args; name the arguments that the kernel writes to, or give ()"
+            )
+        return define_as(function, schema, declared)
+
+    def define_typed(function: Callable[..., Any], kernel: typed.TypedKernel) -> CustomOp:
+        if declared is not None and set(declared) != set(kernel.mutated):
+            raise ValueError(
+                f"mutates_args is {declared}, but the kernel of {name} mutates {kernel.mutated}; leave mutates_args out"
+            )
+        operator = define_as(function, kernel.schema(), kernel.mutated)
+        if kernel.has_fake and not allocated:
+            operator.register_fake(kernel.fake)
+        return operator
+
+    def define_as(
+        function: Callable[..., Any], schema: str | None, mutated: str | tuple[str, ...]
+    ) -> CustomOp:
         if schema is None and (tvm.is_function(function) or isinstance(function, LazyKernel)):
             raise ValueError(
                 f"the kernel of {name} has no Python signature; "

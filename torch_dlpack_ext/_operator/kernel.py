@@ -6,7 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import tvm
+import torch
+
+from _torch_dlpack_ext import tables
+
+from . import tvm, typed
 from .schema import Signature
 
 
@@ -61,4 +65,6 @@ class Kernel:
         if tvm.is_function(function):
             self.native = tvm.as_native(function, signature.results)
             function = tvm.as_python_kernel(function, signature.results)
+        elif typed.is_typed(function) and not hasattr(torch.Tensor, tables.STANDARD_NAME):
+            function = typed.without_a_table(function)
         self.function = function

@@ -1,4 +1,4 @@
-// DLPack's types: the official header, plus what a copy older than 1.3 lacks.
+// DLPack's types: the official header if there is one, plus what a copy older than 1.3 lacks.
 // All copies share one include guard, so the first one included is the one in force.
 #pragma once
 
@@ -12,7 +12,7 @@
 #elif __has_include(<ATen/dlpack.h>)
 #include <ATen/dlpack.h>
 #else
-#error "dlx needs DLPack's header: add the flags from `python -m torch_dlpack_ext includes`"
+#include "dlpack_types.h"
 #endif
 #endif
 
@@ -53,6 +53,15 @@ struct DLPackExchangeAPI {
 };
 #endif
 }
+#endif
+
+// What code that includes the official header after ours would otherwise miss.
+#if defined(DLX_OWN_DLPACK_TYPES) && !defined(DLPACK_MAJOR_VERSION)
+#define DLPACK_MAJOR_VERSION 1
+#define DLPACK_MINOR_VERSION 3
+#define DLPACK_FLAG_BITMASK_READ_ONLY 1UL
+#define DLPACK_FLAG_BITMASK_IS_COPIED 2UL
+#define DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED 4UL
 #endif
 
 DLX_BEGIN_NAMESPACE

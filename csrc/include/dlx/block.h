@@ -15,9 +15,8 @@ DLX_BEGIN_NAMESPACE
 // Which of DLPack's two managed structs.
 enum class Format : uint8_t { kVersioned, kLegacy };
 
-namespace detail {
-
-// Where blocks come from. deallocate() may run on any thread.
+// Where blocks come from, unless you give a type of your own with these two functions.
+// deallocate() may run on any thread.
 struct HeapMemory {
   static void* allocate(size_t bytes, size_t alignment) {
     if (alignment <= __STDCPP_DEFAULT_NEW_ALIGNMENT__) return ::operator new(bytes);
@@ -33,6 +32,8 @@ struct HeapMemory {
   }
 };
 
+namespace detail {
+
 // The legacy struct has no flags, so it may not stand for a tensor whose flags change its meaning.
 inline void check_legacy_flags(uint64_t flags) {
   if (DLX_UNLIKELY((flags & (kReadOnly | kPadded)) != 0)) {
@@ -42,7 +43,10 @@ inline void check_legacy_flags(uint64_t flags) {
   }
 }
 
-// Shape and strides follow it in memory.
+}  // namespace detail
+
+// What Builder makes: a managed tensor and its owner, which shape and strides follow in memory.
+// Fill one yourself only where Builder's few stores and checks are too many.
 template <class Owner>
 struct Block {
   union {
@@ -74,6 +78,30 @@ struct Block {
 
   int64_t* extents() noexcept { return reinterpret_cast<int64_t*>(this + 1); }
 
+  // Copies the shape and strides that the description points at into the block, and points it
+  // there. Neither may be NULL, unless the rank is 0.
+  DLX_INLINE void copy_extents() noexcept {
+    DLTensor& described = versioned.dl_tensor;
+    const int32_t rank = described.ndim;
+    const int64_t* const shape = described.shape;
+    const int64_t* const strides = described.strides;
+    int64_t* const own = extents();
+    described.shape = own;
+    described.strides = own + rank;
+    for (int32_t axis = 0; axis < rank; ++axis) {
+      own[axis] = shape[axis];
+      own[rank + axis] = strides[axis];
+    }
+  }
+
+  // Writes row-major strides where the description has none, as version 1.2 and later require.
+  DLX_INLINE void complete_strides() noexcept {
+    DLTensor& described = versioned.dl_tensor;
+    if (described.strides != nullptr) return;
+    detail::fill_row_major(described.shape, described.ndim, extents() + described.ndim);
+    described.strides = extents() + described.ndim;
+  }
+
   const DLTensor& tensor() const noexcept {
     return format == Format::kVersioned ? versioned.dl_tensor : legacy.dl_tensor;
   }
@@ -101,7 +129,5 @@ struct Block {
     if (managed != nullptr) static_cast<Block*>(managed->manager_ctx)->template destroy<Memory>();
   }
 };
-
-}  // namespace detail
 
 DLX_END_NAMESPACE

@@ -21,7 +21,7 @@ DLX_BEGIN_NAMESPACE
 
 // The owner is destroyed exactly once: by the tensor's deleter, on whichever thread calls that,
 // or by a Builder that is abandoned or fails. The device is the CPU unless set.
-template <class Owner, class Memory = detail::HeapMemory>
+template <class Owner, class Memory = HeapMemory>
 class Builder {
  public:
   // Moves the owner to its final address.
@@ -80,9 +80,11 @@ class Builder {
 
   // Everything as in `view`, with copies of its shape and strides.
   Builder& like(const View& view) {
-    data(view.raw().data).byte_offset(view.raw().byte_offset).shape(view.shape());
-    if (view.raw().strides != nullptr) strides(view.strides());
-    return dtype(view.dtype()).device(view.device()).flags(view.flags() & ~kCopied);
+    check_length("shape", view.rank());
+    tensor() = view.raw();
+    block().complete_strides();
+    block().copy_extents();
+    return flags(view.flags() & ~kCopied);
   }
 
   // Follow with release() or release_legacy() for a raw pointer.
@@ -93,11 +95,7 @@ class Builder {
 
   // Skips validate(). The shape must have been set.
   DLX_INLINE Tensor build_unchecked(Format format = Format::kVersioned) {
-    DLTensor& described = tensor();
-    if (described.strides == nullptr) {
-      detail::fill_row_major(described.shape, described.ndim, own_strides());
-      described.strides = own_strides();
-    }
+    block().complete_strides();
     if (format == Format::kVersioned) {
       return Tensor::adopt(&std::exchange(block_, nullptr)->versioned);
     }
@@ -106,7 +104,7 @@ class Builder {
   }
 
  private:
-  using Block = detail::Block<Owner>;
+  using Block = dlx::Block<Owner>;
 
   DLX_INLINE Block& block() {
     if (DLX_UNLIKELY(block_ == nullptr)) {
@@ -134,7 +132,8 @@ class Builder {
   DLX_INLINE int64_t* copy(const char* what, const Range& values, int64_t* out) {
     check_length(what, std::distance(std::begin(values), std::end(values)));
     size_t axis = 0;
-    for (const auto value : values) {
+    for (auto at = std::begin(values); at != std::end(values); ++at) {
+      const auto value = *at;
       using Value = std::remove_const_t<decltype(value)>;
       static_assert(std::is_integral_v<Value> && sizeof(Value) <= sizeof(int64_t));
       if constexpr (std::is_unsigned_v<Value> && sizeof(Value) == sizeof(int64_t)) {

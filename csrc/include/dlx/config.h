@@ -2,7 +2,7 @@
 #pragma once
 
 #define DLX_VERSION_MAJOR 0
-#define DLX_VERSION_MINOR 1
+#define DLX_VERSION_MINOR 2
 
 // Symbols carry the version, so modules built with different kits can share a process.
 #define DLX_JOIN_VERSION(major, minor) v##major##_##minor
@@ -14,13 +14,21 @@
   }                       \
   }
 
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define DLX_HOST_DEVICE __host__ __device__
+#else
+#define DLX_HOST_DEVICE
+#endif
+
 #ifdef __GNUC__
 #define DLX_INLINE inline __attribute__((always_inline))
+#define DLX_INLINE_LAMBDA __attribute__((always_inline))
 #define DLX_COLD __attribute__((noinline, cold))
 #define DLX_NOINLINE __attribute__((noinline))
 #define DLX_UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), false)
 #else
 #define DLX_INLINE __forceinline
+#define DLX_INLINE_LAMBDA
 #define DLX_COLD __declspec(noinline)
 #define DLX_NOINLINE __declspec(noinline)
 #define DLX_UNLIKELY(condition) (condition)

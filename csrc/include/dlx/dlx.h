@@ -5,4 +5,5 @@
 #include "host.h"
 #include "requirements.h"
 #include "tensor.h"
+#include "typed.h"
 #include "view.h"

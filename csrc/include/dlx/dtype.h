@@ -29,6 +29,24 @@ struct DTypeOf<std::complex<T>> {
   static constexpr DLDataType value{kDLComplex, 2 * DTypeOf<T>::value.bits, 1};
 };
 
+// An element that C++ has no type for. It has no arithmetic: cast its pointer to your own type.
+template <uint8_t kCode, class Bits>
+struct Encoded {
+  Bits bits;
+};
+using Half = Encoded<kDLFloat, uint16_t>;
+using BFloat16 = Encoded<kDLBfloat, uint16_t>;
+using Float8E4M3FN = Encoded<10, uint8_t>;
+using Float8E4M3FNUZ = Encoded<11, uint8_t>;
+using Float8E5M2 = Encoded<12, uint8_t>;
+using Float8E5M2FNUZ = Encoded<13, uint8_t>;
+using Float8E8M0FNU = Encoded<14, uint8_t>;
+
+template <uint8_t kCode, class Bits>
+struct DTypeOf<Encoded<kCode, Bits>> {
+  static constexpr DLDataType value{kCode, sizeof(Bits) * 8, 1};
+};
+
 template <class T>
 inline constexpr DLDataType dtype_of = DTypeOf<std::remove_cv_t<T>>::value;
 
@@ -42,13 +60,47 @@ constexpr int64_t element_bits(DLDataType dtype, uint64_t flags = 0) noexcept {
   return lane * dtype.lanes;
 }
 
+namespace detail {
+
+inline constexpr uint8_t kLastNamedCode = 18;
+
+// NULL for an unknown code.
+constexpr const char* family_name(uint8_t code) noexcept {
+  constexpr const char* kNames[] = {"int",
+                                    "uint",
+                                    "float",
+                                    "handle",
+                                    "bfloat",
+                                    "complex",
+                                    "bool",
+                                    "float8_e3m4",
+                                    "float8_e4m3",
+                                    "float8_e4m3b11fnuz",
+                                    "float8_e4m3fn",
+                                    "float8_e4m3fnuz",
+                                    "float8_e5m2",
+                                    "float8_e5m2fnuz",
+                                    "float8_e8m0fnu",
+                                    "float6_e2m3fn",
+                                    "float6_e3m2fn",
+                                    "float4_e2m1fn",
+                                    "bcomplex"};
+  return code <= kLastNamedCode ? kNames[code] : nullptr;
+}
+
+constexpr bool name_has_bits(DLDataType dtype) noexcept {
+  return dtype.code < kDLBool || dtype.code > 17 || (dtype.code == kDLBool && dtype.bits != 8);
+}
+
+}  // namespace detail
+
+// As NumPy and torch spell it, such as "float32" or "float8_e4m3fn".
 DLX_COLD inline std::string to_string(DLDataType dtype) {
-  static constexpr const char* kFamilies[] = {"int",    "uint",    "float", "handle",
-                                              "bfloat", "complex", "bool"};
   const std::string bits = std::to_string(dtype.bits);
-  std::string name = dtype.code < std::size(kFamilies)
-                         ? kFamilies[dtype.code] + bits
-                         : "code " + std::to_string(dtype.code) + " of " + bits + " bits";
+  const char* family = detail::family_name(dtype.code);
+  std::string name = family == nullptr
+                         ? "code " + std::to_string(dtype.code) + " of " + bits + " bits"
+                         : family + (detail::name_has_bits(dtype) ? bits : "");
   if (dtype.lanes != 1) name += " x" + std::to_string(dtype.lanes);
   return name;
 }

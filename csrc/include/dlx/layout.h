@@ -89,30 +89,6 @@ DLX_INLINE int64_t count_bytes(int64_t elements, DLDataType dtype, uint64_t flag
   return bytes;
 }
 
-// How many elements the strides reach on either side of the first. Needs sizes of 1 or more.
-struct Reach {
-  int64_t before = 0;
-  int64_t after = 1;
-};
-
-DLX_INLINE Reach measure_reach(const int64_t* shape, const int64_t* strides, int32_t rank) {
-  Reach reach;
-  for (int32_t axis = 0; axis < rank; ++axis) {
-    const int64_t stride = strides[axis];
-    const int64_t last = shape[axis] - 1;
-    int64_t step = 0;
-    const bool fits = DLX_UNLIKELY(stride < 0)
-                          ? stride >= -kLargest && multiply(last, -stride, step) &&
-                                add(reach.before, step, reach.before)
-                          : multiply(last, stride, step) && add(reach.after, step, reach.after);
-    if (DLX_UNLIKELY(!fits)) {
-      fail(ErrorKind::kBuffer, "stride ", stride, " on axis ", axis,
-           " overflows the address range; strides count elements, not bytes");
-    }
-  }
-  return reach;
-}
-
 // Wraps around for a shape that count_elements() refuses.
 DLX_INLINE void fill_row_major(const int64_t* shape, int32_t rank, int64_t* strides) noexcept {
   uint64_t stride = 1;
@@ -129,15 +105,41 @@ DLX_INLINE void fill_row_major(const int64_t* shape, int32_t rank, int64_t* stri
 
 }  // namespace detail
 
+// How many elements the strides reach on either side of the first.
+struct Reach {
+  int64_t before = 0;
+  int64_t after = 1;
+};
+
+// Needs sizes of 1 or more. Throws where the count overflows.
+DLX_INLINE Reach measure_reach(const int64_t* shape, const int64_t* strides, int32_t rank) {
+  Reach reach;
+  for (int32_t axis = 0; axis < rank; ++axis) {
+    const int64_t stride = strides[axis];
+    const int64_t last = shape[axis] - 1;
+    int64_t step = 0;
+    const bool fits =
+        DLX_UNLIKELY(stride < 0)
+            ? stride >= -detail::kLargest && detail::multiply(last, -stride, step) &&
+                  detail::add(reach.before, step, reach.before)
+            : detail::multiply(last, stride, step) && detail::add(reach.after, step, reach.after);
+    if (DLX_UNLIKELY(!fits)) {
+      fail(ErrorKind::kBuffer, "stride ", stride, " on axis ", axis,
+           " overflows the address range; strides count elements, not bytes");
+    }
+  }
+  return reach;
+}
+
 // Checks that every element has an address that can be computed. Reads no data.
 DLX_INLINE Footprint validate(const DLTensor& tensor, uint64_t flags = 0) {
   Footprint footprint;
   footprint.elements = detail::count_elements(tensor);
-  detail::Reach reach{0, footprint.elements};
+  Reach reach{0, footprint.elements};
   if (footprint.elements != 0) {
     if (DLX_UNLIKELY(tensor.data == nullptr)) detail::fail_null_data(footprint.elements);
     if (tensor.strides != nullptr) {
-      reach = detail::measure_reach(tensor.shape, tensor.strides, tensor.ndim);
+      reach = measure_reach(tensor.shape, tensor.strides, tensor.ndim);
     }
   }
   footprint.bytes_after = detail::count_bytes(reach.after, tensor.dtype, flags);

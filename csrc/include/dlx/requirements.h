@@ -65,8 +65,8 @@ class Requirements {
            ", got ", to_string(view.device()), "; move the tensor");
     }
     if (DLX_UNLIKELY(contiguous_ && !view.is_contiguous())) {
-      fail(ErrorKind::kBuffer, "expected a contiguous tensor, got shape ", spell(view.shape()),
-           " with strides ", spell(view.strides()), "; pass a contiguous copy");
+      fail(ErrorKind::kBuffer, "expected a contiguous tensor, got shape ", to_string(view.shape()),
+           " with strides ", to_string(view.strides()), "; pass a contiguous copy");
     }
     if (DLX_UNLIKELY(!view.is_aligned(alignment_))) {
       fail(ErrorKind::kBuffer, "expected data aligned to ", alignment_, " bytes, got data ",
@@ -85,12 +85,6 @@ class Requirements {
     if (device_.device_type == kDLCPU) return is_host(device.device_type);
     return device.device_type == device_.device_type &&
            (device_.device_id == kAny || device.device_id == device_.device_id);
-  }
-
-  DLX_COLD static std::string spell(Extents values) {
-    std::string text;
-    for (const int64_t value : values) text += (text.empty() ? "" : ", ") + std::to_string(value);
-    return "(" + text + ")";
   }
 
   DLDataType dtype_{0, 0, 0};

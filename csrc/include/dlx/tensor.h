@@ -8,6 +8,7 @@
 #include "block.h"
 #include "error.h"
 #include "layout.h"
+#include "temporary.h"
 #include "view.h"
 
 DLX_BEGIN_NAMESPACE
@@ -57,8 +58,15 @@ class Tensor {
   explicit operator bool() const noexcept { return managed_ != nullptr; }
   Format format() const noexcept { return format_; }
 
-  DLX_INLINE View view() const { return as<View>(); }
-  DLX_INLINE ValidView valid_view() const { return as<ValidView>(); }
+  // A view of a temporary Tensor dies with it, so keeping one draws a warning.
+  DLX_INLINE View view() const& { return as<View>(); }
+  DLX_INLINE ValidView valid_view() const& { return as<ValidView>(); }
+  DLX_INLINE detail::TemporaryView<View> view() const&& {
+    return as<detail::TemporaryView<View>>();
+  }
+  DLX_INLINE detail::TemporaryView<ValidView> valid_view() const&& {
+    return as<detail::TemporaryView<ValidView>>();
+  }
 
   // Both give ownership to the caller, and NULL when empty. Only a change of format allocates
   // or throws; the Tensor keeps what it has if it is refused, and frees it if memory runs out.
@@ -96,18 +104,14 @@ class Tensor {
   Format format_ = Format::kVersioned;
 };
 
-// Moves this tensor into a new versioned block. Version 1.2 and later may not have NULL strides.
+// Moves this tensor into a new versioned block.
 DLX_NOINLINE inline DLManagedTensorVersioned* Tensor::rewrap() {
-  DLTensor described = view().raw();
-  const bool needs_strides = described.strides == nullptr;
+  const DLTensor described = view().raw();
   Tensor owner(std::move(*this));
-  auto* block = detail::Block<Tensor>::create(
-      std::move(owner), needs_strides ? static_cast<size_t>(described.ndim) : 0);
-  if (needs_strides) {
-    detail::fill_row_major(described.shape, described.ndim, block->extents());
-    described.strides = block->extents();
-  }
+  auto* block = Block<Tensor>::create(
+      std::move(owner), described.strides == nullptr ? static_cast<size_t>(described.ndim) : 0);
   block->versioned.dl_tensor = described;
+  block->complete_strides();
   return &block->versioned;
 }
 
@@ -116,7 +120,7 @@ inline DLManagedTensor* Tensor::release_legacy() {
     return static_cast<DLManagedTensor*>(std::exchange(managed_, nullptr));
   }
   detail::check_legacy_flags(versioned()->flags);
-  return static_cast<detail::Block<Tensor>*>(rewrap()->manager_ctx)->become_legacy();
+  return static_cast<Block<Tensor>*>(rewrap()->manager_ctx)->become_legacy();
 }
 
 DLX_END_NAMESPACE

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <type_traits>
 
 #include "abi.h"
@@ -13,10 +14,29 @@
 
 DLX_BEGIN_NAMESPACE
 
+namespace detail {
+
+// A base of what is valid only until the end of the statement that made it; see temporary.h.
+struct DiesWithStatement {};
+
+// Not true of an lvalue, whose T is a reference.
+template <class T, class Kept>
+using IfTemporary =
+    std::enable_if_t<std::is_base_of_v<DiesWithStatement, T> && std::is_base_of_v<Kept, T>>;
+
+}  // namespace detail
+
+#define DLX_DANGLES \
+  [[deprecated(     \
+      "this outlives the temporary that owns it; keep the Tensor or Borrow in a variable")]]
+
 // A borrowed run of sizes or strides.
 class Extents {
  public:
   constexpr Extents(const int64_t* values, size_t size) noexcept : values_(values), size_(size) {}
+  template <class T, class = detail::IfTemporary<T, Extents>>
+  DLX_DANGLES constexpr Extents(T&& temporary) noexcept
+      : Extents(static_cast<const Extents&>(temporary)) {}
 
   constexpr const int64_t* data() const noexcept { return values_; }
   constexpr size_t size() const noexcept { return size_; }
@@ -29,11 +49,25 @@ class Extents {
   size_t size_;
 };
 
+// Such as "(2, 3)".
+DLX_COLD inline std::string to_string(const Extents& values) {
+  std::string text;
+  for (const int64_t value : values) text += (text.empty() ? "" : ", ") + std::to_string(value);
+  return "(" + text + ")";
+}
+
 // Valid while the owner of the data, shape and strides lives.
 class View {
  public:
   explicit View(const DLTensor& tensor, uint64_t flags = 0) : tensor_(tensor), flags_(flags) {
     detail::check_header(tensor_);
+  }
+  template <class T, class = detail::IfTemporary<T, View>>
+  DLX_DANGLES View(T&& temporary) noexcept : View(static_cast<const View&>(temporary)) {}
+  template <class T, class = detail::IfTemporary<T, View>>
+  DLX_DANGLES View& operator=(T&& temporary) noexcept {
+    *this = static_cast<const View&>(temporary);
+    return *this;
   }
 
   const DLTensor& raw() const noexcept { return tensor_; }
@@ -138,6 +172,9 @@ class ValidView : public View {
  public:
   DLX_INLINE explicit ValidView(const DLTensor& tensor, uint64_t flags = 0)
       : View(tensor, flags), footprint_(validate(tensor, flags)) {}
+  template <class T, class = detail::IfTemporary<T, ValidView>>
+  DLX_DANGLES ValidView(T&& temporary) noexcept
+      : ValidView(static_cast<const ValidView&>(temporary)) {}
 
   const Footprint& footprint() const noexcept { return footprint_; }
 

@@ -9,7 +9,7 @@
 #include "../error.h"
 
 DLX_BEGIN_NAMESPACE
-namespace python::detail {
+namespace python {
 
 // Stores each value at the index of its name. Returns the first unknown keyword, else NULL.
 // `names` are interned; a NULL among them is a keyword that is not on offer.
@@ -17,8 +17,8 @@ template <size_t kCount>
 DLX_INLINE PyObject* match_keywords(PyObject* const* given, PyObject* keywords,
                                     PyObject* const (&names)[kCount],
                                     PyObject* (&values)[kCount]) noexcept {
-  for (Py_ssize_t at = 0; keywords != nullptr && at < PyTuple_GET_SIZE(keywords); ++at) {
-    PyObject* keyword = PyTuple_GET_ITEM(keywords, at);
+  for (Py_ssize_t at = 0; keywords != nullptr && at < detail::tuple_size(keywords); ++at) {
+    PyObject* keyword = detail::tuple_item(keywords, at);
     size_t index = 0;
     while (index < kCount && names[index] != keyword) ++index;
     if (DLX_UNLIKELY(index == kCount)) {
@@ -55,12 +55,12 @@ inline std::optional<bool> read_flag(const char* name, PyObject* value) {
   if (!is_given(value)) return std::nullopt;
   if (PyBool_Check(value)) return value == Py_True;
   if (PyNumber_Check(value) == 0) {
-    fail(ErrorKind::kType, name, " must be True or False, got ", Py_TYPE(value)->tp_name);
+    fail(ErrorKind::kType, name, " must be True or False, got ", detail::type_name(value));
   }
   const int truth = PyObject_IsTrue(value);
   if (truth < 0) throw PythonError();
   return truth != 0;
 }
 
-}  // namespace python::detail
+}  // namespace python
 DLX_END_NAMESPACE

@@ -6,19 +6,25 @@
 #include <cstdint>
 #include <initializer_list>
 #include <iterator>
+#include <optional>
 #include <utility>
 
 #include "../abi.h"
 #include "../host.h"
 #include "../requirements.h"
 #include "../tensor.h"
-#include "carrier.h"
 #include "consumer.h"
+#include "gil.h"
+#include "plain_array.h"
 #include "stream.h"
 #include "table.h"
 
 DLX_BEGIN_NAMESPACE
 namespace python {
+
+namespace detail {
+class Argument;
+}
 
 // Lives on the stack of a C API function, which keeps the arguments alive.
 class Call {
@@ -26,6 +32,7 @@ class Call {
   // The caller's framework is that of the first tensor with a table, else of the first tensor.
   DLX_INLINE explicit Call(std::initializer_list<PyObject*> tensors) {
     for (PyObject* tensor : tensors) {
+      if (DLX_UNLIKELY(tensor == nullptr)) continue;  // an optional argument that was left out
       table_ = Table::of(tensor);
       if (table_ || caller_ == Py_None) caller_ = tensor;
       if (table_) break;
@@ -36,15 +43,19 @@ class Call {
 
   // Device data is ready on stream(), also where it comes from another framework.
   DLX_INLINE Borrow borrow(PyObject* object, const Requirements& requirements = {}) const {
+    check_gil("borrow");
     return {object, requirements, table_, stream_};
   }
 
   // The stream to launch on. The framework is asked once, and never about host memory.
   // Refuses a framework that does not tell, such as JAX: its later work would not wait.
   void* stream(DLDevice device) const {
+    if (is_host(device.device_type)) return nullptr;
+    std::optional<GilLock> locked;
+    if (DLX_UNLIKELY(is_unlocked_)) locked.emplace();
     void* handle = stream_.handle(device);
     if (DLX_UNLIKELY(stream_.is_guess_ && is_gpu(device.device_type))) {
-      fail(ErrorKind::kBuffer, Py_TYPE(caller_)->tp_name, " does not tell its stream on ",
+      fail(ErrorKind::kBuffer, detail::type_name(caller_), " does not tell its stream on ",
            to_string(device), "; launch on the default stream, where borrowed data is ready, ",
            "and synchronise before returning");
     }
@@ -67,14 +78,52 @@ class Call {
 
   // The tensor as an array of the caller's framework.
   Ref result(Tensor tensor) const {
+    check_gil("result");
     return table_.can_import() ? table_.import_no_sync(std::move(tensor))
                                : detail::deliver(std::move(tensor), caller_);
   }
 
+  // What release_gil() returns.
+  class Unlocked {
+   public:
+    Unlocked(const Unlocked&) = delete;
+    Unlocked& operator=(const Unlocked&) = delete;
+    // Python ends a daemon thread here at shutdown, by unwinding.
+    ~Unlocked() noexcept(false) {  // NOLINT(*-allow-exceptions)
+      if (released_ == nullptr) return;
+      PyEval_RestoreThread(released_);
+      call_.is_unlocked_ = false;
+    }
+
+   private:
+    friend class Call;
+    explicit Unlocked(const Call& call) : call_(call) {
+      if (!std::exchange(call.is_unlocked_, true)) released_ = PyEval_SaveThread();
+    }
+
+    const Call& call_;
+    PyThreadState* released_ = nullptr;
+  };
+
+  // Releases the GIL while the result lives. Meanwhile allocate(), stream() and all that was
+  // borrowed work, but borrow() and result() throw. Other threads must leave the arguments as they
+  // are.
+  [[nodiscard]] Unlocked release_gil() const { return Unlocked(*this); }
+
  private:
+  friend class detail::Argument;
+
+  DLX_INLINE void check_gil(const char* method) const {
+    if (DLX_UNLIKELY(is_unlocked_)) {
+      fail(ErrorKind::kRuntime, "Call::", method,
+           "() needs the GIL; call it outside the scope of release_gil()");
+    }
+  }
+
   PyObject* caller_ = Py_None;
   Table table_;
   Stream stream_;
+  mutable bool is_unlocked_ = false;
 };
 
 }  // namespace python

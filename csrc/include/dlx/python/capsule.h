@@ -67,7 +67,7 @@ inline Ref to_capsule(Tensor tensor, Format format = Format::kVersioned) {
 // Consumes a capsule of either format.
 inline Tensor from_capsule(PyObject* capsule) {
   if (DLX_UNLIKELY(!PyCapsule_CheckExact(capsule))) {
-    fail(ErrorKind::kType, "expected a DLPack capsule, got ", Py_TYPE(capsule)->tp_name,
+    fail(ErrorKind::kType, "expected a DLPack capsule, got ", detail::type_name(capsule),
          "; __dlpack__ must return a capsule");
   }
   const detail::ObjectLock lock(capsule);

@@ -52,6 +52,8 @@ void describe_exception(const Report& report) noexcept {
   }
 }
 
+}  // namespace detail
+
 // Inside a catch block: makes the exception Python's pending one.
 DLX_COLD inline void raise_in_python() noexcept {
   try {
@@ -59,11 +61,9 @@ DLX_COLD inline void raise_in_python() noexcept {
   } catch (const PythonError& error) {
     error.restore();
   } catch (...) {
-    describe_exception(set_error);
+    detail::describe_exception(detail::set_error);
   }
 }
-
-}  // namespace detail
 
 // Runs the body of a C API function: it returns a Ref, and whatever it throws becomes NULL with
 // a Python exception set.
@@ -72,7 +72,7 @@ DLX_INLINE PyObject* guard(const Body& body) noexcept {
   try {
     return body().release();
   } catch (...) {
-    detail::raise_in_python();
+    raise_in_python();
     return nullptr;
   }
 }

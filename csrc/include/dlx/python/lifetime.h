@@ -8,53 +8,29 @@
 #include <thread>
 #include <utility>
 
+#include "gil.h"
+
 DLX_BEGIN_NAMESPACE
 namespace python {
 
-namespace detail {
-
-// Holds the GIL for a scope, whether or not the thread had it.
-class GilLock {
+// Keeps the interpreter from shutting down for a scope, and is false where that is too late.
+// A thread that still waits for the GIL when finalisation starts is killed, which aborts the
+// process. So an atexit handler lets open guards finish, and then only the GIL's holder gets one.
+class ShutdownGuard {
  public:
-  GilLock() noexcept : state_(PyGILState_Ensure()) {}
-  GilLock(const GilLock&) = delete;
-  GilLock& operator=(const GilLock&) = delete;
-  ~GilLock() { PyGILState_Release(state_); }
-
- private:
-  PyGILState_STATE state_;
-};
-
-class GilRelease {
- public:
-  GilRelease() noexcept : state_(PyEval_SaveThread()) {}
-  GilRelease(const GilRelease&) = delete;
-  GilRelease& operator=(const GilRelease&) = delete;
-  // Python ends a daemon thread here at shutdown, by unwinding.
-  ~GilRelease() noexcept(false) { PyEval_RestoreThread(state_); }  // NOLINT(*-allow-exceptions)
-
- private:
-  PyThreadState* state_;
-};
-
-// Leave to enter Python for a scope. A thread that still waits for the GIL when finalisation
-// starts is killed, which aborts the process; so an atexit handler first lets the holders of a
-// pass finish, and after it only threads that have the GIL get one.
-class PythonPass {
- public:
-  PythonPass() noexcept {
+  ShutdownGuard() noexcept {
     holders_.fetch_add(1);
     granted_ = Py_IsInitialized() != 0 && (!closing_.load() || holds_gil());
   }
-  PythonPass(const PythonPass&) = delete;
-  PythonPass& operator=(const PythonPass&) = delete;
-  ~PythonPass() { holders_.fetch_sub(1); }
+  ShutdownGuard(const ShutdownGuard&) = delete;
+  ShutdownGuard& operator=(const ShutdownGuard&) = delete;
+  ~ShutdownGuard() { holders_.fetch_sub(1); }
 
   explicit operator bool() const noexcept { return granted_; }
 
   static bool is_closing() noexcept { return closing_.load(std::memory_order_relaxed); }
 
-  // Call with the GIL before a pass can be needed.
+  // Call with the GIL before a guard can be needed.
   static void watch_shutdown() {
     if (DLX_UNLIKELY(!watching_.load(std::memory_order_relaxed))) register_handlers();
   }
@@ -69,7 +45,7 @@ class PythonPass {
     if (const Ref at_fork = optional_attribute(os.get(), "register_at_fork")) {
       const Ref handlers =
           checked(Py_BuildValue("{sN}", "after_in_child", PyCFunction_New(&on_fork, nullptr)));
-      checked(PyObject_VectorcallDict(at_fork.get(), nullptr, 0, handlers.get()));
+      checked(PyObject_Call(at_fork.get(), checked(PyTuple_New(0)).get(), handlers.get()));
     }
     watching_.store(true);
   }
@@ -95,15 +71,13 @@ class PythonPass {
   bool granted_;
 };
 
-}  // namespace detail
-
 // An owner for Builder that keeps a Python object alive. Made with the GIL; destroyed on any
 // thread, at any time. Once the interpreter is shutting down, the reference is left to the exit.
 class KeepAlive {
  public:
   KeepAlive() noexcept = default;
   explicit KeepAlive(PyObject* object) {
-    detail::PythonPass::watch_shutdown();
+    ShutdownGuard::watch_shutdown();
     object_ = Ref::share(object).release();
   }
   KeepAlive(KeepAlive&& other) noexcept : object_(std::exchange(other.object_, nullptr)) {}
@@ -118,8 +92,8 @@ class KeepAlive {
 
  private:
   DLX_NOINLINE static void drop(PyObject* object) noexcept {
-    if (const detail::PythonPass pass; pass) {
-      const detail::GilLock locked;
+    if (const ShutdownGuard alive; alive) {
+      const GilLock locked;
       Py_DECREF(object);
     }
   }

@@ -1,30 +1,17 @@
 // Python references and exceptions as C++ values. Everything here needs the GIL.
 #pragma once
 
-#include <Python.h>
+#include "stable_abi.h"
 
 #include <cstring>
 #include <exception>
+#include <string>
 #include <utility>
 
 #include "../error.h"
 
 DLX_BEGIN_NAMESPACE
 namespace python {
-
-namespace detail {
-
-// PyGILState_Check() says yes on every thread once a subinterpreter has existed.
-inline bool holds_gil() noexcept {
-#if PY_VERSION_HEX >= 0x030D0000
-  const PyThreadState* running = PyThreadState_GetUnchecked();
-#else
-  const PyThreadState* running = _PyThreadState_UncheckedGet();
-#endif
-  return running != nullptr && running == PyGILState_GetThisThreadState();
-}
-
-}  // namespace detail
 
 // An owned reference.
 class Ref {
@@ -82,7 +69,7 @@ class PythonError : public std::exception {
 
   // Needs no GIL: it may be caught in a slot that was called without one.
   ~PythonError() override {
-    if (!value_ || detail::holds_gil()) return;
+    if (!value_ || holds_gil()) return;
     const PyGILState_STATE state = PyGILState_Ensure();
     value_ = {};
     PyGILState_Release(state);
@@ -112,6 +99,19 @@ class PythonError : public std::exception {
     PyException_SetCause(value_.get(), Ref(earlier.value_).release());
   }
 
+  // Puts `context` before its message. An exception that is more than a message stays as it is.
+  void prefix_message(const std::string& context) const noexcept {
+    const Ref parts = Ref::steal(PyObject_GetAttrString(value_.get(), "args"));
+    if (parts && PyTuple_Size(parts.get()) == 1 &&
+        PyUnicode_Check(PyTuple_GetItem(parts.get(), 0))) {
+      PyObject* text =
+          PyUnicode_FromFormat("%s%U", context.c_str(), PyTuple_GetItem(parts.get(), 0));
+      const Ref changed = Ref::steal(Py_BuildValue("(N)", text));
+      if (changed) PyObject_SetAttrString(value_.get(), "args", changed.get());
+    }
+    PyErr_Clear();
+  }
+
   // Makes it the pending exception again.
   void restore() const noexcept {
     PyObject* value = Ref(value_).release();
@@ -137,21 +137,9 @@ PyCFunction as_method(Function* function) noexcept {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
-namespace detail {
-
-using namespace dlx::detail;
-
-// Never released: meant for a static.
+// An interned string that is never released: meant for a static.
 inline PyObject* intern(const char* text) {
   return checked(PyUnicode_InternFromString(text)).release();
-}
-
-// Whether the C name of the object's type, or of one of its first bases, starts with `prefix`.
-inline bool derives_from(PyObject* object, const char* prefix) noexcept {
-  for (const PyTypeObject* type = Py_TYPE(object); type != nullptr; type = type->tp_base) {
-    if (std::strncmp(type->tp_name, prefix, std::strlen(prefix)) == 0) return true;
-  }
-  return false;
 }
 
 // Empty where there is no such attribute.
@@ -160,6 +148,34 @@ inline Ref optional_attribute(PyObject* object, const char* name) {
   if (value != nullptr || PyErr_ExceptionMatches(PyExc_AttributeError) == 0) return checked(value);
   PyErr_Clear();
   return {};
+}
+
+namespace detail {
+
+using namespace dlx::detail;
+
+// As tp_name: with its module, for a type that is written in C.
+DLX_COLD inline std::string type_name(PyTypeObject* type) {
+#ifdef Py_LIMITED_API
+  // repr(type) is "<class 'module.name'>".
+  const auto type_repr = reinterpret_cast<reprfunc>(PyType_GetSlot(&PyType_Type, Py_tp_repr));
+  const Ref text = checked(type_repr(reinterpret_cast<PyObject*>(type)));
+  const char* utf8 = PyUnicode_AsUTF8AndSize(text.get(), nullptr);
+  if (utf8 == nullptr) throw PythonError();
+  const std::string quoted = std::strchr(utf8, '\'') + 1;
+  return quoted.substr(0, quoted.rfind('\''));
+#else
+  return type->tp_name;
+#endif
+}
+inline std::string type_name(PyObject* object) { return type_name(Py_TYPE(object)); }
+
+// Whether the name of the object's type, or of one of its first bases, starts with `prefix`.
+inline bool derives_from(PyObject* object, const char* prefix) {
+  for (PyTypeObject* type = Py_TYPE(object); type != nullptr; type = first_base(type)) {
+    if (type_name(type).rfind(prefix, 0) == 0) return true;
+  }
+  return false;
 }
 
 }  // namespace detail

@@ -26,10 +26,14 @@ namespace python {
 //   void adopt(PyObject*, Tensor) noexcept  gives that object the ownership
 //
 // An import has two steps so that a failed one never calls the deleter: tvm-ffi calls it itself.
-// Hide the defaults below as needed.
+// Define any of the members below in your struct to replace its default.
 struct ProducerBase {
   // void borrow(PyObject*, DLTensor&): an export without ownership.
   static constexpr std::nullptr_t borrow = nullptr;
+
+  // void borrow_read_only(PyObject*, DLTensor&): the same for the input of a typed kernel, which
+  // may stay shared copy-on-write. Defining it also says that borrow() gives writable memory.
+  static constexpr std::nullptr_t borrow_read_only = nullptr;
 
   // Whether a BufferError from an export forbids the consumer to try __dlpack__.
   static constexpr bool kRefusalsAreFinal = false;
@@ -97,10 +101,15 @@ struct Slots {
     }
   }
 
+  template <bool kOnlyRead>
   static int borrow(void* object, DLTensor* out) noexcept {
     try {
       check_pointers(object, out);
-      Producer::borrow(static_cast<PyObject*>(object), *out);
+      if constexpr (kOnlyRead) {
+        Producer::borrow_read_only(static_cast<PyObject*>(object), *out);
+      } else {
+        Producer::borrow(static_cast<PyObject*>(object), *out);
+      }
       return 0;
     } catch (...) {
       return refuse_export();
@@ -119,11 +128,12 @@ struct Slots {
     }
   }
 
-  static constexpr auto optional_borrow() noexcept -> int (*)(void*, DLTensor*) {
-    if constexpr (std::is_null_pointer_v<decltype(Producer::borrow)>) {
+  template <bool kOnlyRead, class Function>
+  static constexpr BorrowSlot optional_borrow() noexcept {
+    if constexpr (std::is_null_pointer_v<Function>) {
       return nullptr;
     } else {
-      return borrow;
+      return borrow<kOnlyRead>;
     }
   }
 
@@ -144,31 +154,51 @@ struct Slots {
   }
 };
 
+template <class Producer, class = void>
+struct ReadOnlyBorrowOf {
+  using Type = std::nullptr_t;
+};
+template <class Producer>
+struct ReadOnlyBorrowOf<Producer, std::void_t<decltype(Producer::borrow_read_only)>> {
+  using Type = decltype(Producer::borrow_read_only);
+};
+
+template <class Producer, class Own = Slots<Producer>>
+inline constexpr ExtendedTable kExtendedTable{
+    {{kVersion, nullptr},
+     Own::allocate,
+     Own::export_tensor,
+     Own::import_tensor,
+     Own::template optional_borrow<false, decltype(Producer::borrow)>(),
+     Own::current_stream},
+    ExtendedTable::kMark,
+    Own::template optional_borrow<true, typename ReadOnlyBorrowOf<Producer>::Type>(),
+};
+
 }  // namespace detail
 
 // Constant, so it outlives every consumer that caches its address.
 template <class Producer>
-inline constexpr DLPackExchangeAPI kTable{
-    {kVersion, nullptr},
-    detail::Slots<Producer>::allocate,
-    detail::Slots<Producer>::export_tensor,
-    detail::Slots<Producer>::import_tensor,
-    detail::Slots<Producer>::optional_borrow(),
-    detail::Slots<Producer>::current_stream,
-};
+inline constexpr const DLPackExchangeAPI& kTable = detail::kExtendedTable<Producer>.api;
+
+// The value for kTableAttribute.
+template <class Producer>
+Ref table_capsule() {
+  auto& table = const_cast<detail::ExtendedTable&>(detail::kExtendedTable<Producer>);
+  Ref capsule = checked(PyCapsule_New(&table.api, detail::kTableCapsuleName, nullptr));
+  PyCapsule_SetContext(capsule.get(), &table.mark);
+  return capsule;
+}
 
 // Puts the producer's table on a ready type, as a capsule and as the legacy int.
 template <class Producer>
 void publish(PyTypeObject* type) {
-  void* table = const_cast<DLPackExchangeAPI*>(&kTable<Producer>);
-  const Ref capsule = checked(PyCapsule_New(table, detail::kTableCapsuleName, nullptr));
-  const Ref address = checked(PyLong_FromVoidPtr(table));
-  // Through the dict, since static and immutable types refuse setattr.
-  const bool published =
-      PyDict_SetItemString(type->tp_dict, detail::kTableAttribute, capsule.get()) == 0 &&
-      PyDict_SetItemString(type->tp_dict, detail::kLegacyTableAttribute, address.get()) == 0;
-  PyType_Modified(type);
-  if (!published) throw PythonError();
+  const Ref address =
+      checked(PyLong_FromVoidPtr(const_cast<DLPackExchangeAPI*>(&kTable<Producer>)));
+  if (!detail::set_class_attribute(type, kTableAttribute, table_capsule<Producer>().get()) ||
+      !detail::set_class_attribute(type, kLegacyTableAttribute, address.get())) {
+    throw PythonError();
+  }
 }
 
 }  // namespace python

@@ -4,6 +4,7 @@
 #include "object.h"
 
 #include <cstdint>
+#include <optional>
 #include <utility>
 
 #include "../device.h"
@@ -18,36 +19,55 @@
 DLX_BEGIN_NAMESPACE
 namespace python {
 
+// The arguments of a call of __dlpack__.
+struct ExportRequest : ExportOptions {
+  Format format = Format::kLegacy;
+  PyObject* stream = nullptr;  // borrowed
+
+  // Each value may be NULL. Empty where one is not None, a tuple of two ints, or a bool for `copy`.
+  DLX_INLINE static std::optional<ExportRequest> read(PyObject* stream, PyObject* max_version,
+                                                      PyObject* dl_device,
+                                                      PyObject* copy) noexcept {
+    ExportRequest request;
+    request.stream = stream;
+    int32_t major = 0;
+    int32_t minor = 0;
+    if (is_given(max_version) && !detail::read_pair(max_version, major, minor)) return std::nullopt;
+    if (major >= 1) request.format = Format::kVersioned;
+    if (is_given(dl_device)) {
+      request.device = detail::read_device(dl_device);
+      if (!request.device) return std::nullopt;
+    }
+    if (is_given(copy)) {
+      if (!PyBool_Check(copy)) return std::nullopt;
+      request.copy = copy == Py_True;
+    }
+    return request;
+  }
+
+  // The consumer's stream as a native handle, for data on `where`. Empty where there is nothing to
+  // wait for. Throws for a number that the protocol forbids there.
+  std::optional<void*> stream_on(DLDevice where) const {
+    if (!is_given(stream)) {
+      return is_host(where.device_type) ? std::nullopt : std::optional<void*>(nullptr);
+    }
+    if (!PyLong_CheckExact(stream)) {
+      fail(ErrorKind::kType, "stream must be an int or None, got ", detail::type_name(stream));
+    }
+    const long long number = PyLong_AsLongLong(stream);
+    if (number == -1 && PyErr_Occurred() != nullptr) throw PythonError();
+    if (number == -1) return std::nullopt;
+    const bool cuda = where.device_type == kDLCUDA || where.device_type == kDLCUDAManaged;
+    const bool reserved = where.device_type == kDLROCM && (number == 1 || number == 2);
+    if (is_host(where.device_type) || number < 0 || reserved || (cuda && number == 0)) {
+      fail(ErrorKind::kValue, "stream ", number, " is not valid on ", to_string(where),
+           "; pass None for the default");
+    }
+    return reinterpret_cast<void*>(cuda && number == 1 ? 0 : static_cast<uintptr_t>(number));
+  }
+};
+
 namespace detail {
-
-// Empty where `max_version` is neither None nor two ints.
-DLX_INLINE std::optional<Format> read_format(PyObject* max_version) noexcept {
-  if (!is_given(max_version)) return Format::kLegacy;
-  int32_t major = 0;
-  int32_t minor = 0;
-  if (!read_pair(max_version, major, minor)) return std::nullopt;
-  return major >= 1 ? Format::kVersioned : Format::kLegacy;
-}
-
-// The consumer's stream as a native handle. Empty where there is nothing to wait for.
-inline std::optional<void*> read_stream(PyObject* stream, DLDevice device) {
-  if (!is_given(stream)) {
-    return is_host(device.device_type) ? std::nullopt : std::optional<void*>(nullptr);
-  }
-  if (!PyLong_CheckExact(stream)) {
-    fail(ErrorKind::kType, "stream must be an int or None, got ", Py_TYPE(stream)->tp_name);
-  }
-  const long long number = PyLong_AsLongLong(stream);
-  if (number == -1 && PyErr_Occurred() != nullptr) throw PythonError();
-  if (number == -1) return std::nullopt;
-  const bool cuda = device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged;
-  const bool reserved = device.device_type == kDLROCM && (number == 1 || number == 2);
-  if (is_host(device.device_type) || number < 0 || reserved || (cuda && number == 0)) {
-    fail(ErrorKind::kValue, "stream ", number, " is not valid on ", to_string(device),
-         "; pass None for the default");
-  }
-  return reinterpret_cast<void*>(cuda && number == 1 ? 0 : static_cast<uintptr_t>(number));
-}
 
 template <class Producer>
 Ref answer(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
@@ -56,22 +76,20 @@ Ref answer(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* ke
   PyObject* values[4] = {};
   read_keywords("__dlpack__", 0, args, count, keywords, names, values);
   const auto [stream, max_version, dl_device, copy] = values;
-  const std::optional<Format> format = read_format(plain_pair(max_version).get());
-  const std::optional<DLDevice> wanted =
-      is_given(dl_device) ? read_device(plain_pair(dl_device).get()) : kCpu;
-  if (!format || !wanted) {
-    fail(ErrorKind::kType, format ? "dl_device" : "max_version", " must be a tuple of two ints");
-  }
+  const auto request = ExportRequest::read(stream, plain_pair(max_version).get(),
+                                           plain_pair(dl_device).get(), nullptr);
+  if (!request)
+    fail(ErrorKind::kType, "max_version and dl_device must each be a tuple of two ints");
 
   Tensor tensor = Producer::export_tensor(self);
   const DLDevice device = tensor.view().device();
-  if (is_given(dl_device) && !same(*wanted, device)) {
-    fail(ErrorKind::kBuffer, "the array is on ", to_string(device), ", not on ", to_string(*wanted),
-         "; move it in its own framework");
+  if (request->device && !same(*request->device, device)) {
+    fail(ErrorKind::kBuffer, "the array is on ", to_string(device), ", not on ",
+         to_string(*request->device), "; move it in its own framework");
   }
-  if (const auto handle = read_stream(stream, device)) Producer::make_ready(self, device, *handle);
+  if (const auto handle = request->stream_on(device)) Producer::make_ready(self, device, *handle);
   if (read_flag("copy", copy).value_or(false)) tensor = copy_host(tensor.view());
-  return to_capsule(std::move(tensor), *format);
+  return to_capsule(std::move(tensor), request->format);
 }
 
 }  // namespace detail

@@ -16,7 +16,15 @@
 #include "stream.h"
 
 DLX_BEGIN_NAMESPACE
-namespace python::detail {
+namespace python {
+
+// What a consumer may ask of __dlpack__ besides the stream.
+struct ExportOptions {
+  std::optional<bool> copy;
+  std::optional<DLDevice> device;
+};
+
+namespace detail {
 
 // The protocol's interned names.
 struct Names {
@@ -33,15 +41,9 @@ struct Names {
   }
 };
 
-// What a consumer may ask of __dlpack__ besides the stream.
-struct Wishes {
-  std::optional<bool> copy;
-  std::optional<DLDevice> device;
-};
-
 // Reads a version or a device. False, with no error set, for anything but a tuple of two ints.
 DLX_INLINE bool read_pair(PyObject* pair, int32_t& first, int32_t& second) noexcept {
-  if (!PyTuple_Check(pair) || PyTuple_GET_SIZE(pair) != 2) return false;
+  if (!PyTuple_Check(pair) || detail::tuple_size(pair) != 2) return false;
   const auto read = [](PyObject* item, int32_t& out) {
     if (!PyLong_Check(item)) return false;
     int overflow = 0;
@@ -49,7 +51,7 @@ DLX_INLINE bool read_pair(PyObject* pair, int32_t& first, int32_t& second) noexc
     out = static_cast<int32_t>(value);
     return overflow == 0 && out == value;
   };
-  return read(PyTuple_GET_ITEM(pair, 0), first) && read(PyTuple_GET_ITEM(pair, 1), second);
+  return read(detail::tuple_item(pair, 0), first) && read(detail::tuple_item(pair, 1), second);
 }
 
 DLX_INLINE std::optional<DLDevice> read_device(PyObject* pair) noexcept {
@@ -79,27 +81,6 @@ inline Ref device_pair(DLDevice device) {
   return checked(Py_BuildValue("(ii)", static_cast<int>(device.device_type), device.device_id));
 }
 
-inline bool has_protocol(PyObject* object) {
-  return static_cast<bool>(optional_attribute(object, "__dlpack__"));
-}
-
-// An object with __dlpack__ alone is taken to be on the CPU.
-inline DLDevice ask_device(PyObject* object) {
-  const Ref pair = Ref::steal(PyObject_CallMethodNoArgs(object, Names::get().dlpack_device));
-  if (DLX_UNLIKELY(!pair)) {
-    PythonError error;
-    if (!error.matches(PyExc_AttributeError) || optional_attribute(object, "__dlpack_device__")) {
-      throw std::move(error);
-    }
-    if (has_protocol(object)) return kCpu;
-    fail(ErrorKind::kType, "expected an array with __dlpack__ or a DLPack capsule, got ",
-         Py_TYPE(object)->tp_name, "; convert it to an array first");
-  }
-  if (const auto device = read_device(plain_pair(pair.get()).get())) return *device;
-  fail(ErrorKind::kType, Py_TYPE(object)->tp_name,
-       ".__dlpack_device__ did not return two ints; report it to the producer");
-}
-
 // Empty where the protocol has no number for the device's streams.
 inline Ref stream_argument(PyObject* object, const Stream& stream, DLDevice device) {
   if (!is_gpu(device.device_type)) return {};
@@ -116,7 +97,7 @@ inline Ref stream_argument(PyObject* object, const Stream& stream, DLDevice devi
 
 // Returns NULL with the producer's exception set.
 inline PyObject* call_dlpack(PyObject* object, PyObject* stream, Format format,
-                             const Wishes& wishes) {
+                             const ExportOptions& options) {
   const Names& names = Names::get();
   static PyObject* const version =
       checked(Py_BuildValue("(II)", kVersion.major, kVersion.minor)).release();
@@ -131,8 +112,8 @@ inline PyObject* call_dlpack(PyObject* object, PyObject* stream, Format format,
   };
   Ref device;
   if (format == Format::kVersioned) pass(names.max_version, version);
-  if (wishes.copy) pass(names.copy, *wishes.copy ? Py_True : Py_False);
-  if (wishes.device) device = device_pair(*wishes.device);
+  if (options.copy) pass(names.copy, *options.copy ? Py_True : Py_False);
+  if (options.device) device = device_pair(*options.device);
   if (device) pass(names.dl_device, device.get());
   if (stream != nullptr) pass(names.stream, stream);
 
@@ -142,7 +123,7 @@ inline PyObject* call_dlpack(PyObject* object, PyObject* stream, Format format,
   } else if (count > 0) {
     tuple = checked(PyTuple_Pack(count, keywords[0], keywords[1], keywords[2], keywords[3]));
   }
-  return PyObject_VectorcallMethod(names.dlpack, values, 1, tuple.get());
+  return call_method(names.dlpack, values, tuple.get());
 }
 
 // Whether the pending exception says that a keyword is unknown. If so, it is cleared.
@@ -154,32 +135,60 @@ inline bool clear_unknown_keyword() noexcept {
 }
 
 // Versioned first; a producer that does not know the keywords is asked again with fewer.
-inline Ref negotiate(PyObject* object, PyObject* stream, const Wishes& wishes) {
-  PyObject* capsule = call_dlpack(object, stream, Format::kVersioned, wishes);
+inline Ref negotiate(PyObject* object, PyObject* stream, const ExportOptions& options) {
+  PyObject* capsule = call_dlpack(object, stream, Format::kVersioned, options);
   if (capsule != nullptr || !clear_unknown_keyword()) return checked(capsule);
-  capsule = call_dlpack(object, stream, Format::kLegacy, wishes);
-  if (capsule != nullptr || !(wishes.copy || wishes.device) || !clear_unknown_keyword()) {
+  capsule = call_dlpack(object, stream, Format::kLegacy, options);
+  if (capsule != nullptr || !(options.copy || options.device) || !clear_unknown_keyword()) {
     return checked(capsule);
   }
   return checked(call_dlpack(object, stream, Format::kLegacy, {}));
 }
 
-inline Tensor request(PyObject* object, const Stream& stream, const Wishes& wishes = {}) {
+}  // namespace detail
+
+inline bool has_dlpack_method(PyObject* object) {
+  return static_cast<bool>(optional_attribute(object, "__dlpack__"));
+}
+
+// Calls __dlpack_device__. An object with __dlpack__ alone is taken to be on the CPU.
+inline DLDevice ask_device(PyObject* object) {
+  const Ref pair =
+      Ref::steal(detail::call_method(detail::Names::get().dlpack_device, &object, nullptr));
+  if (DLX_UNLIKELY(!pair)) {
+    PythonError error;
+    if (!error.matches(PyExc_AttributeError) || optional_attribute(object, "__dlpack_device__")) {
+      throw std::move(error);
+    }
+    if (has_dlpack_method(object)) return kCpu;
+    fail(ErrorKind::kType, "expected an array with __dlpack__ or a DLPack capsule, got ",
+         detail::type_name(object), "; convert it to an array first");
+  }
+  if (const auto device = detail::read_device(detail::plain_pair(pair.get()).get())) return *device;
+  fail(ErrorKind::kType, detail::type_name(object),
+       ".__dlpack_device__ did not return two ints; report it to the producer");
+}
+
+// Calls __dlpack__. The tensor is not validated, and a producer may ignore the options.
+inline Tensor ask_for_tensor(PyObject* object, const Stream& stream,
+                             const ExportOptions& options = {}) {
+#ifndef Py_LIMITED_API
   // The device only chooses the stream, and NumPy takes none.
   if (std::strcmp(Py_TYPE(object)->tp_name, "numpy.ndarray") == 0) {
-    return from_capsule(negotiate(object, nullptr, wishes).get());
+    return from_capsule(detail::negotiate(object, nullptr, options).get());
   }
-  const DLDevice device = wishes.device ? *wishes.device : ask_device(object);
-  const Ref number = stream_argument(object, stream, device);
+#endif
+  const DLDevice device = options.device ? *options.device : ask_device(object);
+  const Ref number = detail::stream_argument(object, stream, device);
   try {
-    return from_capsule(negotiate(object, number.get(), wishes).get());
+    return from_capsule(detail::negotiate(object, number.get(), options).get());
   } catch (const PythonError& error) {
-    // A subclass of NumPy's array can hold managed memory, but takes no stream either.
+    // A NumPy array can hold managed memory, but takes no stream.
     const bool no_streams = error.matches(PyExc_RuntimeError) || error.matches(PyExc_ValueError);
     if (device.device_type != kDLCUDAManaged || !no_streams) throw;
   }
-  return from_capsule(negotiate(object, nullptr, wishes).get());
+  return from_capsule(detail::negotiate(object, nullptr, options).get());
 }
 
-}  // namespace python::detail
+}  // namespace python
 DLX_END_NAMESPACE

@@ -77,8 +77,17 @@ class Table {
   explicit Table(const DLPackExchangeAPI* api) noexcept : api_(api) {}
 
   // Empty where the type has no table of a compatible version. A malformed attribute throws.
-  DLX_INLINE static Table of(PyTypeObject* type) { return Table(detail::TableCache::find(type)); }
-  DLX_INLINE static Table of(PyObject* object) { return of(Py_TYPE(object)); }
+  DLX_INLINE static Table of(PyTypeObject* type) {
+    return Table(detail::TableCache::find(type).api);
+  }
+  DLX_INLINE static Table of(PyObject* object) {
+    if (DLX_UNLIKELY(object == nullptr)) {
+      // NULL is most often the result of a call that failed.
+      if (PyErr_Occurred() != nullptr) throw PythonError();
+      fail(ErrorKind::kType, "expected an array, got NULL; pass an object");
+    }
+    return of(Py_TYPE(object));
+  }
 
   explicit operator bool() const noexcept { return api_ != nullptr; }
   const DLPackExchangeAPI* raw() const noexcept { return api_; }

@@ -1,4 +1,4 @@
-#include "stream.h"
+#include "current_stream.h"
 
 #include <c10/core/Event.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -87,8 +87,8 @@ DLX_INLINE void* cuda_handle(const c10::Stream& stream) {
 
 // For backends, and versions of torch, that give the handle only in Python.
 DLX_NOINLINE void* ask_python(c10::Stream stream) {
-  using dlx::python::detail::optional_attribute;
-  const dlx::python::detail::GilLock locked;
+  using dlx::python::optional_attribute;
+  const dlx::python::GilLock locked;
   const auto module = Devices::backend_module(stream.device_type());
   const auto current = module ? optional_attribute(module.get(), "current_stream") : module;
   if (!current && stream.id() == 0) return nullptr;

@@ -26,7 +26,7 @@ DLX_NOINLINE inline bool has_dynamo_callback() {
   static std::atomic<PyObject*> getter{nullptr};
   if (getter.load() == nullptr) {
     const auto frames = checked(PyImport_ImportModule("torch._C._dynamo.eval_frame"));
-    auto found = dlx::python::detail::optional_attribute(frames.get(), "get_eval_frame_callback");
+    auto found = dlx::python::optional_attribute(frames.get(), "get_eval_frame_callback");
     getter = found ? found.release() : Py_None;
   }
   return getter.load() == Py_None || checked(PyObject_CallNoArgs(getter.load())).get() != Py_None;
@@ -47,7 +47,7 @@ class Guard {
     if (parameter_type_ != nullptr) return;
     const auto forward = checked(PyImport_ImportModule("torch.autograd.forward_ad"));
     forward_ad_ = Py_NewRef(PyModule_GetDict(forward.get()));
-    level_name_ = dlx::python::detail::intern("_current_level");
+    level_name_ = dlx::python::intern("_current_level");
     parameter_type_ =
         attribute(checked(PyImport_ImportModule("torch.nn")).get(), "Parameter").release();
   }
@@ -77,11 +77,12 @@ class Guard {
     const c10::TensorImpl& impl = *unwrap(object).unsafeGetTensorImpl();
     const uint64_t telling = beyond(impl.key_set(), kTransparent);
     // Guard "tensor keys": lazy bits, other layouts and devices, wrappers.
-    if (DLX_UNLIKELY(telling != kCpu.raw_repr() && telling != kCuda.raw_repr())) return false;
-    const int gpu = telling == kCuda.raw_repr() ? static_cast<int>(impl.get_device()) : -1;
+    if (DLX_UNLIKELY(telling != compat::bits_of(kCpu) && telling != compat::bits_of(kCuda)))
+      return false;
+    const int gpu = telling == compat::bits_of(kCuda) ? static_cast<int>(impl.get_device()) : -1;
     // Guard "one device"
     if (DLX_UNLIKELY(keys_ != 0 && gpu != gpu_)) return false;
-    keys_ |= impl.key_set().raw_repr();
+    keys_ |= compat::bits_of(impl.key_set());
     gpu_ = gpu;
     if (const c10::AutogradMetaInterface* autograd = autograd_state_of(impl)) {
       has_autograd_state_ = true;
@@ -110,7 +111,7 @@ class Guard {
   int gpu() const noexcept { return gpu_; }
 
   DLX_INLINE bool passes_autograd() const {
-    return (active().raw_repr() & c10::autograd_dispatch_keyset.raw_repr()) != 0;
+    return (compat::bits_of(active()) & compat::bits_of(c10::autograd_dispatch_keyset)) != 0;
   }
   DLX_INLINE bool passes_version_bump() const {
     return active().has(c10::DispatchKey::ADInplaceOrView);
@@ -120,17 +121,16 @@ class Guard {
   static constexpr c10::DispatchKeySet kCpu{c10::DispatchKey::CPU};
   static constexpr c10::DispatchKeySet kCuda{c10::DispatchKey::CUDA};
   // The keys whose kernels this route stands in for: autograd, version counting and autocast.
-  static constexpr c10::DispatchKeySet kTransparent =
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::default_excluded_set;
+  static constexpr c10::DispatchKeySet kTransparent = Describer::kHarmlessKeys;
 
   // A set's own subtraction would keep the backends.
   DLX_INLINE static uint64_t beyond(c10::DispatchKeySet keys, c10::DispatchKeySet known) {
-    return keys.raw_repr() & ~known.raw_repr();
+    return compat::bits_of(keys) & ~compat::bits_of(known);
   }
 
   DLX_INLINE c10::DispatchKeySet active() const {
     return {c10::DispatchKeySet::RAW,
-            (keys_ | local_.included_.raw_repr()) & ~local_.excluded_.raw_repr()};
+            (keys_ | compat::bits_of(local_.included_)) & ~compat::bits_of(local_.excluded_)};
   }
 
   // Asking each tensor for its tangent would take a lock.

@@ -11,6 +11,7 @@ namespace torch_dlpack_ext {
 void initialize();
 
 dlx::python::Table table() noexcept;
+dlx::python::Ref table_capsule();
 
 }  // namespace torch_dlpack_ext
 

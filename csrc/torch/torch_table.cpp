@@ -1,4 +1,4 @@
-#include "table.h"
+#include "torch_table.h"
 
 #include <atomic>
 #include <utility>
@@ -6,10 +6,10 @@
 #include <dlx/python/producer.h>
 
 #include "allocate.h"
+#include "current_stream.h"
 #include "describe.h"
 #include "export.h"
 #include "import.h"
-#include "stream.h"
 
 namespace torch_dlpack_ext {
 namespace {
@@ -19,6 +19,9 @@ struct TorchProducer : dlx::python::ProducerBase {
   static constexpr bool kRefusalsAreFinal = true;
 
   DLX_INLINE static void borrow(PyObject* object, DLTensor& out) { borrow_tensor(object, out); }
+  DLX_INLINE static void borrow_read_only(PyObject* object, DLTensor& out) {
+    borrow_tensor_read_only(object, out);
+  }
   DLX_INLINE static dlx::Tensor export_tensor(PyObject* object) {
     return torch_dlpack_ext::export_tensor(object);
   }
@@ -40,7 +43,7 @@ void initialize() {
   Devices::initialize();
   DTypes::initialize();
   Describer::initialize();
-  dlx::python::detail::PythonPass::watch_shutdown();
+  dlx::python::ShutdownGuard::watch_shutdown();
   done.store(true);
 }
 
@@ -48,10 +51,12 @@ dlx::python::Table table() noexcept {
   return dlx::python::Table(&dlx::python::kTable<TorchProducer>);
 }
 
+dlx::python::Ref table_capsule() { return dlx::python::table_capsule<TorchProducer>(); }
+
 }  // namespace torch_dlpack_ext
 
 int64_t TorchDLPackExchangeAPIPtr() {
-  const dlx::python::detail::GilLock locked;
+  const dlx::python::GilLock locked;
   try {
     torch_dlpack_ext::initialize();
   } catch (const std::exception&) {

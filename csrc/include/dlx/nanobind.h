@@ -1,0 +1,254 @@
+// Binds typed kernels with nanobind. See typed.h for their parameters.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+
+#include <cstddef>
+#include <string>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "python.h"
+#include "python/typed_call.h"
+#include "typed.h"
+
+DLX_BEGIN_NAMESPACE
+
+using namespace nanobind::literals;
+
+namespace detail {
+
+namespace nb = nanobind;
+
+// The Python object for the parameter at `kAt`; NULL for None.
+template <class Kernel, size_t kAt>
+struct TensorArgument {
+  PyObject* object;
+};
+
+template <class Kernel>
+struct Outputs {
+  python::Ref object;
+};
+
+template <class Kernel, size_t kAt>
+inline constexpr FixedText kSpelled = spell_tensor(Kernel::variants_of(kAt));
+
+template <class Kernel, size_t kAt, size_t... kCharacter>
+constexpr auto annotation(std::index_sequence<kCharacter...> /*all*/) {
+  return nb::detail::const_name("typing.Annotated[typing.Any, \"") +
+         nb::detail::descr<sizeof...(kCharacter)>(kSpelled<Kernel, kAt>.characters[kCharacter]...) +
+         nb::detail::const_name<Kernel::First::kParameters[kAt].is_optional>("\"] | None", "\"]");
+}
+
+template <class Kernel, size_t kAt>
+constexpr auto annotation() {
+  return annotation<Kernel, kAt>(std::make_index_sequence<kSpelled<Kernel, kAt>.size>());
+}
+
+template <class Kernel, size_t... kOutput>
+constexpr auto outputs_annotation(std::index_sequence<kOutput...> /*all*/) {
+  constexpr bool kIsTuple = sizeof...(kOutput) > 1;
+  return nb::detail::const_name<kIsTuple>("tuple[", "") +
+         nb::detail::concat(
+             annotation<Kernel, Kernel::First::find(&Parameter::is_output, kOutput)>()...) +
+         nb::detail::const_name<kIsTuple>("]", "");
+}
+
+template <class Extra>
+inline constexpr bool kIsName = nb::detail::arg_traits<Extra>::is_arg;
+
+template <class Extra>
+inline constexpr bool kIsGuard = false;
+template <class... Guards>
+inline constexpr bool kIsGuard<nb::call_guard<Guards...>> = true;
+
+template <class... Extras>
+struct GuardOf {
+  struct Type {};
+};
+template <class Extra, class... Others>
+struct GuardOf<Extra, Others...> : GuardOf<Others...> {};
+template <class... Guards, class... Others>
+struct GuardOf<nb::call_guard<Guards...>, Others...> {
+  using Type = typename nb::call_guard<Guards...>::type;
+};
+
+template <class Kernel, class... Extras>
+class Binding {
+  using First = typename Kernel::First;
+  using Result = std::conditional_t<Kernel::kOutputs == 0, typename First::Result, Outputs<Kernel>>;
+  template <size_t kAt>
+  using Passed = std::conditional_t<First::kParameters[kAt].is_input(), TensorArgument<Kernel, kAt>,
+                                    typename First::template Type<kAt>>;
+
+  static constexpr size_t count_names(size_t end) noexcept {
+    constexpr bool kNames[] = {kIsName<Extras>..., false};
+    size_t found = 0;
+    for (size_t at = 0; at < end; ++at) found += kNames[at] ? 1 : 0;
+    return found;
+  }
+  static_assert(count_names(sizeof...(Extras)) == Kernel::kNamed,
+                "give a name, as in \"x\"_a, for each parameter but OnGpu and OnAnyDevice");
+
+  // What nanobind gets of an extra, in a tuple: nothing of an output's name or of a guard.
+  template <size_t kAt, class Extra>
+  static auto hand_on(Kernel& kernel, const Extra& extra) {
+    if constexpr (kIsName<Extra>) {
+      constexpr const Parameter& kParameter = First::kParameters[count_names(kAt)];
+      kernel.names[count_names(kAt)] = extra.name_ != nullptr ? extra.name_ : "an argument";
+      if constexpr (kParameter.is_output()) {
+        return std::tuple<>();
+      } else {
+        return std::tie(extra);
+      }
+    } else if constexpr (kIsGuard<Extra>) {
+      return std::tuple<>();
+    } else {
+      return std::tie(extra);
+    }
+  }
+
+  // Inside a catch block.
+  [[noreturn]] DLX_COLD static void rethrow(const nb::weakref& scope, const std::string& name,
+                                            bool accepted) {
+    try {
+      python::detail::Argument::rethrow_in_context(name + "(): ");
+    } catch (const Error&) {
+      python::raise_in_python();
+    } catch (const python::PythonError& error) {
+      error.restore();
+    }
+    nb::python_error error;
+    if (!accepted && error.matches(PyExc_Exception)) {
+      const nb::object function = nb::getattr(scope(), name.c_str(), nb::none());
+      if (nb::len(nb::getattr(function, "__nb_signature__", nb::tuple())) > 1)
+        throw nb::next_overload();
+    }
+    throw std::move(error);
+  }
+
+ public:
+  template <size_t... kExtra, size_t... kPassed>
+  static void define(nb::module_& scope, const char* name, Kernel kernel,
+                     std::index_sequence<kExtra...> /*all*/,
+                     std::index_sequence<kPassed...> /*all*/, const Extras&... extras) {
+    const auto for_nanobind = std::tuple_cat(hand_on<kExtra>(kernel, extras)...);
+    auto function =
+        [kernel = std::move(kernel), name = std::string(name), scope = nb::weakref(scope)](
+            Passed<First::find(&Parameter::is_passed, kPassed)>... arguments) -> Result {
+      bool accepted = false;
+      try {
+        const auto passed = std::tie(arguments...);
+        python::detail::TypedCall<Kernel, typename GuardOf<Extras...>::Type, decltype(passed)> call(
+            kernel, passed);
+        if constexpr (Kernel::kOutputs == 0) {
+          return call.run(accepted);
+        } else {
+          return {call.run(accepted)};
+        }
+      } catch (...) {
+        rethrow(scope, name, accepted);
+      }
+    };
+    std::apply([&](const auto&... kept) { scope.def(name, std::move(function), kept...); },
+               for_nanobind);
+  }
+};
+
+template <class... Functions>
+constexpr std::tuple<Functions...> as_variants(std::tuple<Functions...> variants) {
+  return variants;
+}
+template <class Result, class... Types>
+constexpr std::tuple<Result (*)(Types...)> as_variants(Result (*function)(Types...)) {
+  return {function};
+}
+template <class Lambda, class = decltype(&Lambda::operator())>
+constexpr auto as_variants(Lambda lambda) {
+  return as_variants(+lambda);
+}
+
+template <class... Functions>
+python::detail::TypedKernel<Functions...> kernel_of(const std::tuple<Functions...>& variants) {
+  return {variants, {}};
+}
+
+template <class... Elements, class Choose>
+constexpr auto for_dtypes(Choose choose) {
+  return std::tuple_cat(as_variants(choose(static_cast<Elements*>(nullptr)))...);
+}
+
+}  // namespace detail
+
+// One kernel from several functions that differ in their dtypes or their device. A call runs the
+// first that fits its tensors.
+template <class... Functions>
+constexpr auto variants(Functions... functions) {
+  return std::tuple_cat(detail::as_variants(functions)...);
+}
+
+// The variants of a function template for some element types: DLX_FOR_DTYPES(scale, float, double).
+#define DLX_FOR_DTYPES(function, ...)   \
+  dlx::detail::for_dtypes<__VA_ARGS__>( \
+      [](auto* element) { return &function<std::remove_pointer_t<decltype(element)>>; })
+
+// Adds a function, a lambda without captures, or variants() to a module. The extras are nanobind's:
+// a name for each parameter, outputs too, and then defaults, a docstring or nanobind::kw_only().
+// nanobind::call_guard<nanobind::gil_scoped_release>() runs the kernel itself without the GIL.
+template <class Function, class... Extras>
+void def(nanobind::module_& module, const char* name, Function function, const Extras&... extras) {
+  auto kernel = detail::kernel_of(variants(function));
+  using Kernel = decltype(kernel);
+  detail::Binding<Kernel, Extras...>::define(
+      module, name, std::move(kernel), std::index_sequence_for<Extras...>(),
+      std::make_index_sequence<Kernel::kPassed>(), extras...);
+}
+
+DLX_END_NAMESPACE
+
+namespace nanobind::detail {
+
+// It takes any object, None too, so that the kit can say what is wrong with it.
+template <class Kernel, size_t kAt>
+struct has_arg_defaults<dlx::detail::TensorArgument<Kernel, kAt>> : std::true_type {};
+
+template <class Kernel, size_t kAt>
+struct type_caster<dlx::detail::TensorArgument<Kernel, kAt>> {
+  using Argument = dlx::detail::TensorArgument<Kernel, kAt>;
+  NB_TYPE_CASTER(Argument, (dlx::detail::annotation<Kernel, kAt>()))
+
+  bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    value.object =
+        Kernel::First::kParameters[kAt].is_optional && source.is_none() ? nullptr : source.ptr();
+    return true;
+  }
+};
+
+template <class Kernel>
+struct type_caster<dlx::detail::Outputs<Kernel>> {
+  NB_TYPE_CASTER(dlx::detail::Outputs<Kernel>, dlx::detail::outputs_annotation<Kernel>(
+                                                   std::make_index_sequence<Kernel::kOutputs>()))
+
+  static handle from_cpp(Value&& outputs, rv_policy /*policy*/,
+                         cleanup_list* /*cleanup*/) noexcept {
+    return outputs.object.release();
+  }
+};
+
+template <char kName>
+struct type_caster<dlx::Size<kName>> {
+  NB_TYPE_CASTER(dlx::Size<kName>,
+                 const_name("typing.Annotated[int, \"") + const_name(kName) + const_name("\"]"))
+
+  bool from_python(handle source, uint32_t flags, cleanup_list* cleanup) noexcept {
+    make_caster<int64_t> number;
+    if (!number.from_python(source, flags, cleanup)) return false;
+    value.value = number.value;
+    return true;
+  }
+};
+
+}  // namespace nanobind::detail

@@ -1,0 +1,103 @@
+// The parameter types of a typed kernel, which <dlx/nanobind.h> binds. They need no Python, and may
+// be passed by value to a CUDA kernel.
+//
+// After the element type comes one entry for each axis:
+//   a letter  a named size, which must be the same wherever it stands
+//   a number  exactly that size
+//   '_'       any size
+//   '*'       only first: any leading axes, the same in each argument. They count as one axis.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "abi.h"
+#include "dtype.h"
+
+DLX_BEGIN_NAMESPACE
+
+enum class Role : uint8_t { kIn, kInOut, kOut };
+
+// Valid until the kernel returns. Spell it through one of the aliases below.
+template <Role kRole, bool kStrided, class T, auto... kAxes>
+class TypedTensor {
+ public:
+  using Element = std::conditional_t<kRole == Role::kIn, const T, T>;
+  static constexpr int kRank = sizeof...(kAxes);
+
+  TypedTensor() = default;
+  DLX_INLINE TypedTensor(Element* data, const int64_t* sizes, const int64_t* strides) noexcept
+      : data_(data) {
+    for (int axis = 0; axis != kRank; ++axis) {
+      sizes_[axis] = sizes[axis];
+      strides_[axis] = strides[axis];
+    }
+  }
+
+  // The first element. It may be NULL where there are none.
+  DLX_HOST_DEVICE Element* data() const noexcept { return data_; }
+
+  DLX_HOST_DEVICE int64_t size(int axis) const noexcept { return sizes_[axis]; }
+  int64_t size(char name) const = delete;  // give the axis's number
+
+  // In elements.
+  DLX_HOST_DEVICE int64_t stride(int axis) const noexcept {
+    return !kStrided && axis == kRank - 1 ? 1 : strides_[axis];
+  }
+
+  DLX_HOST_DEVICE int64_t element_count() const noexcept {
+    int64_t count = 1;
+    for (int axis = 0; axis != kRank; ++axis) count *= sizes_[axis];
+    return count;
+  }
+
+  // The indices are not checked.
+  template <class... Index>
+  DLX_HOST_DEVICE Element& operator()(Index... index) const noexcept {
+    static_assert(sizeof...(Index) == kRank, "give one index for each axis; '*' counts as one");
+    int64_t offset = 0;
+    [[maybe_unused]] int axis = 0;
+    ((offset += static_cast<int64_t>(index) * stride(axis++)), ...);
+    return data_[offset];
+  }
+
+ private:
+  Element* data_;
+  int64_t sizes_[kRank == 0 ? 1 : kRank];
+  int64_t strides_[kRank == 0 ? 1 : kRank];
+};
+
+// A contiguous argument that the kernel reads. In std::optional, it may be None.
+template <class T, auto... kAxes>
+using In = TypedTensor<Role::kIn, false, T, kAxes...>;
+
+// A contiguous argument that the kernel may write to. In std::optional, it may be None.
+template <class T, auto... kAxes>
+using InOut = TypedTensor<Role::kInOut, false, T, kAxes...>;
+
+// A result. It is allocated, contiguous and uninitialised, and the caller does not pass it.
+template <class T, auto... kAxes>
+using Out = TypedTensor<Role::kOut, false, T, kAxes...>;
+
+// As In and InOut, with any strides. With '*', one stride must reach all the leading elements.
+template <class T, auto... kAxes>
+using StridedIn = TypedTensor<Role::kIn, true, T, kAxes...>;
+template <class T, auto... kAxes>
+using StridedInOut = TypedTensor<Role::kInOut, true, T, kAxes...>;
+
+// An int argument that gives a named size, such as the k of a top-k.
+template <char kName>
+struct Size {
+  int64_t value;
+  DLX_HOST_DEVICE operator int64_t() const noexcept { return value; }
+};
+
+// A kernel takes CPU tensors only, unless its last parameter is one of these two.
+struct OnAnyDevice {
+  DLDevice device;  // of all its tensors. It need not be the current one
+  void* stream;     // the caller's current stream there; NULL on the CPU
+};
+struct OnGpu : OnAnyDevice {};
+
+DLX_END_NAMESPACE
