@@ -29,11 +29,10 @@ def _run_slots(libraries: list[str]) -> None:
     loops = [
         slots.loop(s, native.table_address, tensor, CALLS) for native in natives for s in SLOTS
     ]
-    end_of_count = slots.loops().end_of_count
-    end_of_count()  # of the process's start
+    slots.loops().start_counting()
     for loop in loops:
         loop()
-        end_of_count()
+        slots.loops().write_count()
 
 
 def main() -> int:
@@ -45,11 +44,11 @@ def main() -> int:
         _run_slots(arguments.libraries)
         return 0
     with tempfile.TemporaryDirectory() as folder:
-        options = [f"--callgrind-out-file={folder}/out", "--quiet", "--dump-before=end_of_count"]
+        options = [f"--callgrind-out-file={folder}/out", "--quiet", "--instr-atstart=no"]
         command = [sys.executable, "-m", __spec__.name, "--inside", *arguments.libraries]
         subprocess.run(["valgrind", "--tool=callgrind", *options, *command], check=True)
         dumps = sorted(Path(folder).glob("out.*"), key=lambda path: int(path.suffix[1:]))
-        counts = [int(re.findall(r"totals: (\d+)", d.read_text())[0]) / CALLS for d in dumps[1:]]
+        counts = [int(re.findall(r"totals: (\d+)", d.read_text())[0]) / CALLS for d in dumps]
     rows = {slot: counts[index :: len(SLOTS)] for index, slot in enumerate(SLOTS)}
     for slot, (ours, *others) in rows.items():
         print(f"{slot:11}{ours:6.0f}", *(f"against {n:.0f}: {ours / n - 1:+.1%}" for n in others))

@@ -9,10 +9,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+
+import filelock
 
 ROOT = Path(__file__).absolute().parent.parent
 KIT = ROOT / "csrc" / "include"
@@ -78,26 +79,33 @@ def sanitized_command(program: Path) -> list[str]:
 
 
 @functools.cache
-def _headers_digest() -> bytes:
-    headers = sorted([*(ROOT / "csrc").rglob("*.[hc]*"), *(ROOT / "tests").rglob("*.h")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in headers)).digest()
+def _digest(pattern: str) -> bytes:
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in sorted(ROOT.glob(pattern)))
+    ).digest()
 
 
 def build(sources: Sequence[Path], flags: Sequence[str], compiler: str = "c++") -> Path:
     """An executable, unless `flags` say otherwise."""
     command = [compiler, "-O2", *map(str, sources), *flags, *os.environ.get("CXXFLAGS", "").split()]
-    recipe = repr((command, sys.version)).encode() + b"".join(p.read_bytes() for p in sources)
-    headers = _headers_digest() if "site-packages" not in sources[0].parts else b""
-    digest = hashlib.sha256(recipe + headers).hexdigest()[:16]
+    text = b"".join(path.read_bytes() for path in sources)
+    included = {
+        b"<dlx/": "csrc/include/**/*.h",
+        b"csrc/torch": "csrc/**/*.[hc]*",
+        b"": "tests/**/*.h",
+    }
+    headers = b"".join(_digest(pattern) for sign, pattern in included.items() if sign in text)
+    digest = hashlib.sha256(repr((command, sys.version)).encode() + text + headers).hexdigest()[:16]
     suffix = ".so" if "-shared" in flags else ".o" if "-c" in flags else ""
     target = ROOT / "build" / "native" / f"{sources[0].stem}-{digest}{suffix}"
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as private:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Tests that run side by side often need the same program.
+    with filelock.FileLock(f"{target}.lock"):
+        if not target.exists():
             # A sanitiser that was preloaded for the tests must not run inside the compiler.
             environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
-            subprocess.run([*command, "-o", f"{private}/out"], check=True, env=environment)
-            os.replace(f"{private}/out", target)
+            subprocess.run([*command, "-o", f"{target}.part"], check=True, env=environment)
+            os.replace(f"{target}.part", target)
     return target
 
 
@@ -127,5 +135,5 @@ def nanobind_flags() -> list[str]:
 
 def nanobind_module(source: Path, flags: Sequence[str] = ()) -> ModuleType:
     runtime = package_dir("nanobind") / "src/nb_combined.cpp"
-    compiled = build([runtime], [*nanobind_flags(), "-c", "-fPIC"])
+    compiled = build([runtime], [*nanobind_flags(), *flags, "-c", "-fPIC"])
     return module(source, [*nanobind_flags(), *flags], [compiled])

@@ -8,6 +8,10 @@
 
 #include <dlx/abi.h>
 
+#if __has_include(<valgrind/callgrind.h>)
+#include <valgrind/callgrind.h>
+#endif
+
 namespace {
 
 template <class Step>
@@ -36,8 +40,10 @@ bool import_and_release(const DLPackExchangeAPI* table, DLManagedTensorVersioned
 
 extern "C" {
 
-// Callgrind writes out its count here.
-void end_of_count() {}
+#if __has_include(<valgrind/callgrind.h>)
+void start_counting() { CALLGRIND_START_INSTRUMENTATION; }
+void write_count() { CALLGRIND_DUMP_STATS; }
+#endif
 
 double time_borrow(const DLPackExchangeAPI* table, PyObject* tensor, int64_t calls) {
   DLTensor out;

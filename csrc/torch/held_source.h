@@ -31,7 +31,7 @@ struct HeldSource {
     return held;
   }
 
-  // On any thread. Without a alive the process is ending, and the tensor is left to the exit.
+  // On any thread. Once the process is ending, the tensor is left to the exit.
   static void destroy(void* source) noexcept {
     const dlx::python::ShutdownGuard alive;
     if (!alive) return;

@@ -26,8 +26,8 @@ def test_devices_that_do_not_fit(device):
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: custom_op("typed::copy", f)])
 def test_an_output_is_on_the_inputs_device_and_stream(device, side, wrap):
     copy = wrap(typed_kernels().copy_anywhere)
-    result = copy(being_written(side), runtime_function("cudaMemcpyAsync"))
-    assert (result.device, result.tolist()) == (device, FRESH)
+    result = copy(being_written(side).view(torch.float), runtime_function("cudaMemcpyAsync"))
+    assert (result.device, result.view(torch.long).tolist()) == (device, FRESH)
     segments = [s for s in torch.cuda.memory_snapshot() if s["device"] == device.index]
     (segment,) = (s for s in segments if 0 <= result.data_ptr() - s["address"] < s["total_size"])
     assert segment["stream"] == side.cuda_stream

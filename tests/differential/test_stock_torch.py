@@ -88,6 +88,11 @@ INTENDED = {
         and d.fact == "strides"
         and d.source in ("batch of one", "one element", "empty", "negated")
     ),
+    "Older consumers": lambda d: (
+        torch.__version__ < "2.10"
+        and d.route in ("echo", "tvm_ffi.from_dlpack")
+        and d.source in ("parameter", "own __dlpack__", "own __torch_function__", "fake", "meta")
+    ),
 }
 ONLY_ON_SOME_VERSIONS = {
     "Contiguous copies",
@@ -95,6 +100,7 @@ ONLY_ON_SOME_VERSIONS = {
     "Changed source",
     "Cycles",
     "Foreign cycles",
+    "Older consumers",
 }
 NOT_IN_THESE_PROGRAMS = {
     "Malformed input",
@@ -102,7 +108,6 @@ NOT_IN_THESE_PROGRAMS = {
     "Function modes",
     "Early gradients",
     "Deleter",
-    "Older consumers",
 }
 
 

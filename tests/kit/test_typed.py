@@ -134,7 +134,6 @@ REFUSALS = [
     ("address", lambda: (np.zeros(9, "b")[1:].view("f"),), BufferError, "x is not aligned to the 4 bytes"),
     ("address", lambda: (negated(),), BufferError, "x: the tensor has the negative bit"),
     ("address", lambda: (X, [1.0]), TypeError, "y: expected an array with __dlpack__"),
-    ("address", lambda: (None,), TypeError, "x: expected an array with __dlpack__"),
     ("copy_on_gpu", lambda: (X[0], 0), ValueError, "x is on cpu:0, where this kernel does not run"),
 ]  # fmt: skip
 
@@ -154,6 +153,11 @@ def test_a_call_holds_nothing_afterwards(kernels):
     with pytest.raises(ValueError):
         kernels.add_(y, x)
     assert (sys.getrefcount(x), sys.getrefcount(y)) == references
+
+
+def test_nanobind_refuses_none_for_a_required_tensor(kernels):
+    with pytest.raises(TypeError, match=r"(?s)address\(x: .*float32.*NoneType"):
+        kernels.address(None)
 
 
 def test_a_fake_tensor_is_refused(kernels):
@@ -194,7 +198,7 @@ def test_on_stock_torch():
 def test_stubs_show_the_constraints(kernels):
     from nanobind.stubgen import StubGen
 
-    generator = StubGen(kernels)
+    generator = StubGen(kernels, include_private=True)
     generator.put(kernels)
     compile(stub := generator.get(), "stub", "exec")
     assert 'y: Annotated[Any, "mutated strided float32|float64[*, d]"]' in stub

@@ -43,6 +43,8 @@ def test_a_tangent_raises_where_torch_drops_it(caller):
     def double(x: torch.Tensor) -> torch.Tensor:
         return x * 2
 
+    # Torch makes a SystemError of any exception that meets this warning.
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)
     operator, x = define(double), torch.ones(2)
     overload = operator._opoverload
     call = {"overload": overload, "packet": overload.overloadpacket}.get(caller, operator)

@@ -129,11 +129,11 @@ def kit_example(name):
 
 
 def typed_kernels():
-    return cxx.nanobind_module(NATIVE / "typed_kernels.cpp", ["-O1"])
+    return cxx.nanobind_module(NATIVE / "typed_kernels.cpp", ["-O0"])
 
 
 def typed_example():
-    return cxx.nanobind_module(cxx.ROOT / "examples/typed/rmsnorm.cpp")
+    return cxx.nanobind_module(cxx.ROOT / "examples/typed/rmsnorm.cpp", ["-O0"])
 
 
 def multiply_add_path():

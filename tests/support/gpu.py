@@ -16,8 +16,12 @@ needs_nvidia = pytest.mark.skipif(GPU != _raw.CUDA, reason="calls NVIDIA's runti
 STALE, FRESH = [0] * 8, [7] * 8
 
 
+def runtime_function(name):
+    """The address of a function of the CUDA runtime that torch has loaded."""
+    return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value
+
+
 def runtime(name, *arguments):
-    """A function of the CUDA runtime that torch has loaded."""
     assert getattr(ctypes.CDLL(None), name)(*arguments) == 0, name
 
 

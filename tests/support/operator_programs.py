@@ -157,9 +157,12 @@ class Definition:
             mutates_args=self.mutated,
             device_types=self.device_types,
         )
-        has_tensors = self.kinds[0][1] != "device" or len(self.kinds) == 1
+        has_tensors = self.kinds[0][1] != "device"
         for extra in self.extras:
-            if extra in ("cpu", "cuda") and has_tensors:
+            # Without tensors, some versions take only one device's kernel.
+            if (extra == "cuda" and has_tensors) or (
+                extra == "cpu" and (has_tensors or len(self.kinds) == 1)
+            ):
                 operator.register_kernel(extra, kernel(extra))
             elif extra == "fake":
                 operator.register_fake(

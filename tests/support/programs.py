@@ -259,6 +259,7 @@ class Program(types.SimpleNamespace):
 
     def freed(self):
         self.source = self.result = self.sibling = None
+        gc.collect()  # torch.save leaves garbage that holds the storage until now
         gc.collect()
         return {f"freed {name}": alive() is None for name, alive in self.watched.items()}
 

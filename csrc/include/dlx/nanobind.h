@@ -40,7 +40,7 @@ template <class Kernel, size_t kAt, size_t... kCharacter>
 constexpr auto annotation(std::index_sequence<kCharacter...> /*all*/) {
   return nb::detail::const_name("typing.Annotated[typing.Any, \"") +
          nb::detail::descr<sizeof...(kCharacter)>(kSpelled<Kernel, kAt>.characters[kCharacter]...) +
-         nb::detail::const_name<Kernel::First::kParameters[kAt].is_optional>("\"] | None", "\"]");
+         nb::detail::const_name("\"]");
 }
 
 template <class Kernel, size_t kAt>
@@ -211,10 +211,12 @@ DLX_END_NAMESPACE
 
 namespace nanobind::detail {
 
-// It takes any object, None too, so that the kit can say what is wrong with it.
+// nanobind lets None through only where this is true.
 template <class Kernel, size_t kAt>
-struct has_arg_defaults<dlx::detail::TensorArgument<Kernel, kAt>> : std::true_type {};
+struct has_arg_defaults<dlx::detail::TensorArgument<Kernel, kAt>>
+    : std::bool_constant<Kernel::First::kParameters[kAt].is_optional> {};
 
+// It takes any object, so that the kit can say what is wrong with it.
 template <class Kernel, size_t kAt>
 struct type_caster<dlx::detail::TensorArgument<Kernel, kAt>> {
   using Argument = dlx::detail::TensorArgument<Kernel, kAt>;
