@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
 
-.PHONY: demo test cuda gpu matrix environments lint format bench mutants fuzz soak sanitize wheel library
+.PHONY: demo test cuda gpu matrix environments lint docs format bench mutants fuzz soak sanitize wheel library
 
 demo: library
 	$(BIN)/python examples/tvm_ffi_kernel/demo.py
@@ -53,14 +53,17 @@ lint: .venv/ready .envs/cuda/ready
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/python -m tools.tidy
 
+docs: .venv/ready
+	$(BIN)/python -m tools.docs
+
 format: .venv/ready
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 bench: library .envs/cuda/ready
-	$(BIN)/python -m benchmarks --chart docs/slots.svg
-	$(CUDA_PYTHON) -m benchmarks --only operators
+	$(BIN)/python -m benchmarks
+	$(CUDA_PYTHON) -m benchmarks --only operators --chart docs/calls.svg
 	$(STANDIN) -m benchmarks --only cuda
 
 mutants: .envs/cuda/ready

@@ -14,10 +14,44 @@ def from_dlpack(
     copy: bool | None = None,
     require_contiguous: bool = False,
     require_alignment: int = 0,
-) -> torch.Tensor: ...
-def to_dlpack(
-    tensor: torch.Tensor, /, *, versioned: bool = True, read_only: bool = False
-) -> Any: ...
+) -> torch.Tensor:
+    """Return a torch.Tensor on the memory of any DLPack producer or capsule.
+
+    It tries the object's exchange table, then its `__dlpack__`. A subclass's own `__dlpack__` or
+    `__torch_function__` comes before a table that it inherits. Device data is ready on torch's
+    current stream, but a bare capsule is taken as it comes. Under torch.compile the call is a graph
+    break. Sharing a read-only array gives a UserWarning, once per process.
+
+    Args:
+        ext_tensor: The array or the capsule.
+        device: Anything that torch.device() takes. None keeps the source's.
+        copy: True always copies, and False never does. None copies only for another device, a
+            reversed axis, misaligned elements, or a producer that cannot share. A copy is
+            contiguous, resolves the conjugate and negative bits, and leaves a lazy clone shared.
+            Copying a foreign GPU array waits for the stream, so it fails during graph capture.
+        require_contiguous: Refuse a result that is not row-major.
+        require_alignment: Refuse to share memory whose first element is not on a multiple of this
+            many bytes. A copy always meets it.
+
+    Raises:
+        BufferError: A requirement is not met, copy=False forbids a copy, the tensor requires grad,
+            or the table refuses it. For a forbidden move it is also a ValueError, as in torch.
+        torch.OutOfMemoryError: There is no room for a copy. It is also a MemoryError.
+        ValueError: The capsule has been used.
+        TypeError: The object is not an array.
+    """
+
+def to_dlpack(tensor: torch.Tensor, /, *, versioned: bool = True, read_only: bool = False) -> Any:
+    """Return a DLPack capsule on the tensor's memory, without ordering streams.
+
+    A capsule that nobody consumes frees its tensor.
+
+    Args:
+        tensor: Any tensor that the exchange table exports.
+        versioned: False gives the legacy capsule, which torch.from_dlpack needs before torch 2.9.
+        read_only: Set the read-only flag, and leave a copy-on-write tensor shared. It needs the
+            versioned capsule.
+    """
 
 # The module is loaded by path, so the loader passes it around as a value of this type.
 @type_check_only

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import chart, conversions, cuda, kit, operators, slots, startup
+from . import chart, conversions, cuda, kit, operators, slots, startup, ways
 from .timing import Row, table
 
 SUITES = ("slots", "conversions", "kit", "startup")
@@ -17,7 +17,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=(*SUITES, "operators", "cuda"), default=SUITES)
     parser.add_argument("--device", default="cpu", help="for the slots")
-    parser.add_argument("--chart", type=Path, help="draw the slots' headline rows to this file")
+    parser.add_argument("--chart", type=Path, help="draw each way to call a kernel to this file")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     verdicts: list[bool] = []
@@ -28,16 +28,15 @@ def main() -> int:
             verdicts.extend(row.met for row in rows)
 
     if "slots" in arguments.only:
-        results = slots.run(arguments.device)
-        show(results)
-        if arguments.chart:
-            chart.draw(*next(iter(results.items())), arguments.chart)
+        show(slots.run(arguments.device))
         growth = slots.memory_growth(arguments.device)
         print(f"Ten million round trips: resident memory grew by {growth} bytes.\n")
         verdicts.append(growth < FLAT_BYTES)
         show(slots.crowded_imports())
     if "operators" in arguments.only:
         show(operators.run())
+    if arguments.chart:
+        chart.draw(ways.TITLE, ways.run(), arguments.chart)
     if "cuda" in arguments.only:
         show(cuda.run())
     if "conversions" in arguments.only:

@@ -1,26 +1,20 @@
-"""The headline rows as a bar chart."""
+"""What a call costs in each way, as a bar chart."""
 
 from pathlib import Path
 
-from .timing import Row
 
-
-def draw(title: str, rows: list[Row], path: Path) -> None:
+def draw(title: str, times: dict[str, float], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10})
-    figure = Figure(figsize=(7.5, 3.6), layout="constrained")
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
     axes = figure.subplots()
-    places = range(len(rows))
-    peer = axes.barh([p - 0.2 for p in places], [r.peer for r in rows], 0.38, color="#a9afb8")
-    ours = axes.barh([p + 0.2 for p in places], [r.ours for r in rows], 0.38, color="#1f6feb")
-    axes.bar_label(peer, [f"{r.peer:.0f}" for r in rows], padding=3)
-    axes.bar_label(ours, [f"{r.ours:.0f}  ({r.speedup:.1f}x faster)" for r in rows], padding=3)
-    axes.set_yticks(places, [r.name for r in rows])
+    colours = ["#1f6feb" if "our" in name else "#a9afb8" for name in times]
+    bars = axes.barh(list(times), list(times.values()), 0.7, color=colours)
+    axes.bar_label(bars, [f"{time:,.0f}" for time in times.values()], padding=3)
     axes.invert_yaxis()
-    axes.margins(x=0.12)
+    axes.margins(x=0.1)
     axes.set(xlabel="nanoseconds per call", title=title)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend([peer, ours], ["peer", "torch_dlpack_ext"], frameon=False, loc="upper right")
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -64,15 +64,22 @@ def forward_and_backward(how: Define) -> Timer:
     return statement("f(x, y, y).backward(g)", 200, f=forward, x=x, y=y, g=grad)
 
 
-def run() -> dict[str, list[Row]]:
+def kernels() -> Any:
     import tvm_ffi
 
     source = Path(__file__).parent / "native/noop_tvm_ffi.cpp"
-    kernels = tvm_ffi.load_module(str(cxx.shared(source, cxx.tvm_ffi_flags())))
-    three, stock = kernels.three, torch.library.custom_op
+    return tvm_ffi.load_module(str(cxx.shared(source, cxx.tvm_ffi_flags())))
+
+
+def define_and_impl(name: str, schema: str, kernel: Any) -> Any:
+    _LIBRARY.define(f"{name}{schema}")  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(name, kernel, "CPU")  # type: ignore[no-untyped-call]
+    return getattr(torch.ops.benchmark, name).default
+
+
+def run() -> dict[str, list[Row]]:
+    three, fourteen, stock = kernels().three, kernels().fourteen, torch.library.custom_op
     allocating = define(custom_op, "allocating", three, schema=THREE, outputs={"out": "x"})
-    _LIBRARY.define(f"fourteen{FOURTEEN}")  # type: ignore[no-untyped-call]
-    _LIBRARY.impl("fourteen", kernels.fourteen, "CPU")  # type: ignore[no-untyped-call]
     mixed = "a, b, c, d, e, f, g, None, 128, 8, 0.125, 30.0, True, 'NHD'"
     x = torch.ones(2, 3, 4)
     rows = [
@@ -95,8 +102,8 @@ def run() -> dict[str, list[Row]]:
         ),
         compare(
             "fourteen mixed arguments / `define` and `impl`",
-            call(define(custom_op, "fourteen", kernels.fourteen, schema=FOURTEEN), mixed),
-            call(torch.ops.benchmark.fourteen.default, mixed),
+            call(define(custom_op, "fourteen", fourteen, schema=FOURTEEN), mixed),
+            call(define_and_impl("fourteen", FOURTEEN, fourteen), mixed),
             target=8,
         ),
         compare(

@@ -1,7 +1,9 @@
 """Each slot from a C loop, against torch's own table or, before 2.10, tvm-ffi's add-on."""
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -76,13 +78,13 @@ def loop(slot: str, table: int, tensor: torch.Tensor, calls: int = 20_000) -> Ti
     return timer
 
 
-def tvm_ffi_call(device: str) -> Row:
-    import tvm_ffi
+@contextlib.contextmanager
+def with_each_table(call: Timer) -> Iterator[list[Timer]]:
+    """A bare tvm-ffi call on our table and on the peer's. Use it on a thread of its own."""
 
     # tvm-ffi caches the table's address per type, so the contents at that address take turns.
+    tables = addresses()
     switch, ours = Table(), getattr(torch.Tensor, STANDARD_NAME)
-    x, y, z = (torch.ones(2, 3, 4, device=device) for _ in range(3))
-    call = statement("f(x, y, z)", f=tvm_ffi.get_global_func("testing.nop"), x=x, y=y, z=z)
 
     def through(table: int) -> Timer:
         def timer() -> float:
@@ -93,12 +95,18 @@ def tvm_ffi_call(device: str) -> Row:
 
     setattr(torch.Tensor, STANDARD_NAME, ctypes.addressof(switch))
     try:
-        timers = [through(table) for table in addresses()]
-        return compare(
-            "tvm-ffi call, 3 tensors", timers[0], timers[1], TARGETS["call"][not HAS_OWN_TABLE]
-        )
+        yield [through(table) for table in tables]
     finally:
         setattr(torch.Tensor, STANDARD_NAME, ours)
+
+
+def tvm_ffi_call(device: str) -> Row:
+    import tvm_ffi
+
+    x, y, z = (torch.ones(2, 3, 4, device=device) for _ in range(3))
+    call = statement("f(x, y, z)", f=tvm_ffi.get_global_func("testing.nop"), x=x, y=y, z=z)
+    with with_each_table(call) as (ours, peer):
+        return compare("tvm-ffi call, 3 tensors", ours, peer, TARGETS["call"][not HAS_OWN_TABLE])
 
 
 def run(device: str) -> dict[str, list[Row]]:
@@ -163,7 +171,7 @@ def crowded_imports() -> dict[str, list[Row]]:
     crowded = compare("", imports(ours), imports(peer))
     loop("keep", ours, tensors[0], -LIVE_EXPORTS)()
     ratio = crowded.speedup / alone.speedup
-    row = Row("import and release", crowded.ours, crowded.ours * ratio, ratio, 1 / 1.2)
+    row = Row("import and release", crowded.ours, crowded.ours * ratio, 1 / 1.2)
     return {f"With {LIVE_EXPORTS:,} live exports, against our own time with none": [row]}
 
 

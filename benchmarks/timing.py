@@ -1,7 +1,6 @@
 """Interleaved timing, and the rows that it produces."""
 
 import dataclasses
-import statistics
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +14,12 @@ class Row:
     name: str
     ours: float
     peer: float
-    speedup: float
     target: float
     unit: str = "ns"
+
+    @property
+    def speedup(self) -> float:
+        return self.peer / self.ours
 
     @property
     def met(self) -> bool:
@@ -25,21 +27,15 @@ class Row:
 
 
 def compare(name: str, ours: Timer, peer: Timer, target: float = 1, rounds: int = ROUNDS) -> Row:
-    """Medians. The speed-up is the median of each round's ratio, which survives a slow spell."""
-    pairs = []
+    """The round with the median ratio, which survives a slow spell of the machine."""
+    rows = []
     for turn in range(rounds):
         if turn % 2:
             theirs, mine = peer(), ours()
         else:
             mine, theirs = ours(), peer()
-        pairs.append((mine, theirs))
-    return Row(
-        name,
-        statistics.median(mine for mine, _ in pairs),
-        statistics.median(theirs for _, theirs in pairs),
-        statistics.median(theirs / mine for mine, theirs in pairs),
-        target,
-    )
+        rows.append(Row(name, mine, theirs, target))
+    return sorted(rows, key=lambda row: row.speedup)[rounds // 2]
 
 
 def statement(code: str, calls: int = 10_000, **names: Any) -> Timer:

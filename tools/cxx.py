@@ -133,7 +133,10 @@ def nanobind_flags() -> list[str]:
     return [*kit_flags(), *flags, *(f"-isystem{folder}" for folder in folders)]
 
 
+def nanobind_runtime(flags: Sequence[str]) -> Path:
+    source = package_dir("nanobind") / "src/nb_combined.cpp"
+    return build([source], [*nanobind_flags(), *flags, "-c", "-fPIC"])
+
+
 def nanobind_module(source: Path, flags: Sequence[str] = ()) -> ModuleType:
-    runtime = package_dir("nanobind") / "src/nb_combined.cpp"
-    compiled = build([runtime], [*nanobind_flags(), *flags, "-c", "-fPIC"])
-    return module(source, [*nanobind_flags(), *flags], [compiled])
+    return module(source, [*nanobind_flags(), *flags], [nanobind_runtime(flags)])

@@ -24,7 +24,9 @@ CONDA_PYTHONS = {
     "2.13": "3.11",
     "2.14": "3.13",
 }
-MINORS = [f"2.{minor}" for minor in range(4, 17)]
+# A name that ends in "t" is PyPI's build on conda-forge's Python without a GIL.
+FREE_THREADED = ["python=3.14", "python-freethreading"]
+MINORS = [f"2.{minor}" for minor in range(4, 17)] + ["2.14t"]
 UV = [sys.executable, "-m", "uv"]
 
 
@@ -42,7 +44,10 @@ def environment(minor: str, from_pypi: bool) -> Path:
         return python
     shutil.rmtree(prefix, ignore_errors=True)
     install = [*UV, "pip", "install", "--quiet", "--compile-bytecode", "--python", python]
-    if from_pypi:
+    if minor.endswith("t"):
+        run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *FREE_THREADED)
+        run(*install, f"torch=={minor[:-1]}.*", "numpy")
+    elif from_pypi:
         run(*UV, "venv", "--quiet", "--python", sys.executable, prefix)
         run(*install, f"torch=={minor}.*", "numpy")
     else:
@@ -62,8 +67,10 @@ def prepare(minor: str, from_pypi: bool) -> Path:
 
 def test(python: Path) -> None:
     pytest = [python, "-m", "pytest", "-q", "-n2", "-m"]
-    run(*pytest, "not once")
-    run(*pytest, "contract and not once", TORCH_DLPACK_EXT_FORCE_ATEN="1")
+    # Importing a module that does not say that it is safe would turn the GIL back on.
+    no_gil = {"PYTHON_GIL": "0"} if "t-" in python.parent.parent.name else {}
+    run(*pytest, "not once", **no_gil)
+    run(*pytest, "contract and not once", **no_gil, TORCH_DLPACK_EXT_FORCE_ATEN="1")
 
 
 def main() -> int:

@@ -24,7 +24,8 @@ def test_the_kits_example_passes():
 
 
 def check_here(target, rule):
-    """One rule, without the seconds that a worker takes to start."""
+    """One rule, without a worker. A whole check() for each fault would add minutes to CI, and the
+    faults that crash or leak already show that a worker's findings reach the report."""
     cases = [case for case in _worker._cases_of(target) if case.rule == rule]
     findings = [Finding(s, rule, case.label, m, r) for case in cases for s, m, r in _case.run(case)]
     return Report(target, len(cases), tuple(findings))

@@ -92,7 +92,8 @@ def test_dlpack_behaves_as_stock(view, dress, request):
     stock = observe(STOCK["__dlpack__"], tensor, *arguments, **options)
     native = observe(torch.Tensor.__dlpack__, tensor, *arguments, **options)
     if tensor.dtype is torch.bits8 and options.get("dl_device") in BAD_OPTIONS["dl_device"]:
-        # Two faults. We never let torch try to move a tensor that we refuse.
+        # With two faults in one call, the two may name different ones. Torch names the device only
+        # by trying the move, which would read a tensor that we have refused.
         assert issubclass(native[0], Exception) and issubclass(stock[0], Exception)
     elif stock[0] is ValueError and "copy=False" in stock[1] and not tensor.is_meta:
         assert issubclass(native[0], BufferError) and issubclass(native[0], ValueError)
@@ -252,25 +253,44 @@ def test_read_only_wrapper():
     assert imported.tolist() == [0, 1, 2]
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_torch_compile():
-    def outcomes():
-        for function in (
-            lambda x: x * 2,
-            lambda x: torch.from_dlpack(x + 1) * 2,
-            lambda x: torch.from_dlpack((x + 1).__dlpack__()) * 2,
-            lambda x: x + x.__dlpack_device__()[0],
-        ):
-            torch.compiler.reset()
-            try:
-                yield torch.compile(function, backend="eager")(torch.arange(3.0)).tolist()
-            except Exception as error:  # Dynamo cannot trace all of torch's own
-                yield type(error)
+COMPILED = {
+    "from_dlpack": (lambda x: torch.from_dlpack(x + 1) * 2, [2, 4, 6]),
+    "__dlpack__": (lambda x: torch.from_dlpack((x + 1).__dlpack__()) * 2, [2, 4, 6]),
+    "__dlpack_device__": (lambda x: x + x.__dlpack_device__()[0], [1, 2, 3]),
+}
 
-    native = list(outcomes())
-    torch_dlpack_ext.uninstall()
-    assert native == list(outcomes())
-    assert native[0] == [0, 2, 4]
+
+def assert_compiles_as_on_stock(name):
+    function, expected = COMPILED[name]
+
+    def compiled():
+        torch.compiler.reset()
+        return torch.compile(function, backend="eager")(torch.arange(3.0)).tolist()
+
+    try:
+        assert compiled() == expected
+    except torch._dynamo.exc.TorchDynamoException as error:
+        torch_dlpack_ext.uninstall()
+        try:
+            compiled()
+        except type(error):
+            pytest.skip("this Dynamo cannot trace torch's own method either")
+        raise
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", COMPILED)
+def test_torch_compile(name):
+    assert_compiles_as_on_stock(name)
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore")
+def test_that_test_finds_a_planted_fault():
+    native = torch.Tensor.__dlpack__
+    torch.Tensor.__dlpack__ = lambda self, **options: native(-self, **options)
+    with pytest.raises(AssertionError):
+        assert_compiles_as_on_stock("__dlpack__")
 
 
 def test_repeatable_and_undone():

@@ -48,6 +48,30 @@ def test_the_example_in_a_graph(device, side, multiply_add):
     assert result.tolist() == [12] * 1000
 
 
+@pytest.fixture
+def scale_():
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    flags = [
+        f"-Xcompiler={flag}" if flag.startswith("-f") else flag.replace("-isystem", "-isystem=")
+        for flag in ("-fPIC", *cxx.nanobind_flags())
+    ]
+    sources = [cxx.ROOT / "examples/typed/scale.cu", cxx.nanobind_runtime(["-O0"])]
+    return cxx.load_module("scale", cxx.build(sources, ["-shared", *flags], "nvcc")).scale_
+
+
+def test_the_typed_example_compiles_and_checks_its_arguments(device, scale_):
+    scale_(torch.empty(0, dtype=torch.half, device=device), 2)
+    with pytest.raises(TypeError, match="must have float32 or float16"):
+        scale_(torch.empty(1, dtype=torch.double, device=device), 2)
+
+
+@needs_kernels
+def test_the_typed_example_on_a_side_stream(device, side, scale_):
+    scale_(values := being_written(side).half(), 2)
+    assert values.tolist() == [2 * v for v in FRESH]
+
+
 @needs_kernels
 @pytest.mark.parametrize("protocol", [True, False], ids=["native", "stock"])
 def test_cupy_in_both_directions(device, side, protocol):

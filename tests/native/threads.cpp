@@ -117,6 +117,15 @@ void delete_slowly(Managed** tensors, int count) {
   }).detach();
 }
 
+// A planted fault: an allocator slot that loses 64 bytes in each call.
+DLPackExchangeAPI sound_table;
+int allocate_and_leak(DLTensor* prototype, Managed** out, void* context,
+                      void (*set_error)(void*, const char*, const char*)) {
+  static std::atomic<void*> latest;
+  latest = new std::array<char, 64>{1};
+  return sound_table.managed_tensor_allocator(prototype, out, context, set_error);
+}
+
 // Call without the GIL. Eight new threads pass tensors to each other. Returns the steps, or -1.
 long soak(const DLPackExchangeAPI* table, PyObject* tensors, int milliseconds, unsigned seed) {
   Soak shared{*table, tensors};

@@ -1,10 +1,12 @@
 """Eight threads exchange tensors, with threads coming and going and forks in between.
 
-Usage: soak.py SECONDS. Fails on a wrong value, a stuck child or, from 20 s on, memory growth.
+Usage: soak.py SECONDS [--leak]. Fails on a wrong value, a stuck child or memory that stays in use.
+--leak plants a leak, to show that.
 """
 
 import concurrent.futures
 import ctypes
+import gc
 import multiprocessing
 import sys
 import time
@@ -14,9 +16,32 @@ import torch
 
 import torch_dlpack_ext
 from support import threads_library
-from torch_dlpack_ext.conformance._raw import Table, resident_bytes
+from torch_dlpack_ext.conformance._raw import Table
 
-GROWTH_LIMIT = 4 << 20
+GROWTH_LIMIT = 256 << 10
+# With these, the planted leak is several times the limit on any machine.
+WARM_UP_ROUNDS, LEAST_STEPS = 2, 50_000
+
+
+class MallocStatistics(ctypes.Structure):
+    """glibc's mallinfo2. Unlike resident memory, it leaves out what has been freed."""
+
+    _fields_ = [(name, ctypes.c_size_t) for name in (*"abcd", "mapped", *"ef", "in_use", *"gh")]
+
+
+def bytes_in_use():
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocStatistics
+    gc.collect()
+    statistics = mallinfo2()
+    return statistics.in_use + statistics.mapped
+
+
+def leaking(table):
+    library, copy = threads_library(with_gil=False), Table.from_buffer_copy(table)
+    ctypes.pointer(Table.in_dll(library, "sound_table"))[0] = table
+    copy.allocate_slot = ctypes.cast(library.allocate_and_leak, ctypes.c_void_p)
+    return copy
 
 
 def fresh_tensors():
@@ -36,27 +61,28 @@ def fork_and_convert():
     assert child.exitcode == 0, "the forked child failed or hung"
 
 
-def main(seconds):
+def main(seconds, table):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", DeprecationWarning)
     soak = threads_library(with_gil=False).soak
     soak.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_int, ctypes.c_uint)
     soak.restype = ctypes.c_long
-    table, tensors = ctypes.addressof(Table.of(torch.Tensor)), fresh_tensors()
-    steps, memory, end = 0, [], time.monotonic() + seconds
+    tensors, steps, memory, end = fresh_tensors(), [], [], time.monotonic() + seconds
+    gc.freeze()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        while time.monotonic() < end:
-            running = pool.submit(soak, table, tensors, 400, 8 * len(memory))
+        while time.monotonic() < end or sum(steps[WARM_UP_ROUNDS:]) < LEAST_STEPS:
+            running = pool.submit(soak, ctypes.addressof(table), tensors, 400, 8 * len(steps))
             time.sleep(0.1)
             tensors[:] = fresh_tensors()
             fork_and_convert()
             assert running.result() > 0, "a slot failed or a value was wrong"
-            steps += running.result()
-            memory.append(resident_bytes())
-    growth = memory[-1] - memory[len(memory) // 4]
-    print(f"{steps} steps, {len(memory)} forks; memory grew {growth} bytes after the first quarter")
-    assert seconds < 20 or growth < GROWTH_LIMIT
+            steps.append(running.result())
+            memory.append(bytes_in_use())
+    growth = memory[-1] - memory[WARM_UP_ROUNDS - 1]
+    print(f"{sum(steps)} steps, {len(steps)} forks; memory grew {growth} bytes after the warm-up")
+    assert growth < GROWTH_LIMIT, "memory leaks"
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]))
+    ours = Table.of(torch.Tensor)
+    main(float(sys.argv[1]), leaking(ours) if "--leak" in sys.argv else ours)

@@ -5,8 +5,15 @@ import pytest
 
 from support import SANITIZED, run
 
+pytestmark = pytest.mark.skipif(SANITIZED, reason="its allocator does not survive a threaded fork")
+SOAK = [sys.executable, Path(__file__).with_name("soak.py"), 1.5]
+
 
 @pytest.mark.contract
-@pytest.mark.skipif(SANITIZED, reason="the sanitiser's allocator does not survive a threaded fork")
 def test_threads_and_forks_for_a_moment():
-    assert int(run(sys.executable, Path(__file__).with_name("soak.py"), 1.5).stdout.split()[0]) > 0
+    assert "memory grew" in run(*SOAK).stdout
+
+
+@pytest.mark.once
+def test_the_soak_finds_a_planted_leak():
+    assert "AssertionError: memory leaks" in run(*SOAK, "--leak", check=False).stderr

@@ -100,7 +100,7 @@ class Definition:
     @classmethod
     def draw(cls, random, name):
         kinds = random.choices(["tensor", "tensor", *TYPES], k=random.randint(0, 4))
-        kinds.insert(0, "tensor" if random.random() < 0.9 else "device")
+        kinds.insert(0, random.choice([*["tensor"] * 7, "maybe", "tensors", "device"]))
         kinds.sort(key=lambda kind: ("Tensor" not in TYPES[kind][0], TYPES[kind][1] is not None))
         names = [f"{kind}{at}" if kind != "device" or at else kind for at, kind in enumerate(kinds)]
         tensors = [n for n, kind in zip(names, kinds, strict=True) if "Tensor" in TYPES[kind][0]]
@@ -131,6 +131,7 @@ class Definition:
             if torch.compiler.is_compiling():
                 state.log.append("the kernel was compiled")
                 return None
+            state.log.append(tag)
             probe = (WEIGHT * 1).requires_grad, torch.is_grad_enabled()
             state.log.append((tag, tree_map(describe, arguments), probe))
             if state.fault == "raises":

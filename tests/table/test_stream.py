@@ -40,7 +40,9 @@ def test_no_gpu_is_an_error_also_after_fake_mode_has_pretended(table):
         torch.empty(1, device="cuda")
     foreign = _raw.Foreign(device=(_raw.CUDA, 0))
     for outcome in (table.stream(_raw.CUDA), table.import_(foreign.managed)):
-        if torch.version.cuda:  # recent ones go on pretending, until they fail to start CUDA
+        if torch.version.cuda:
+            # Recent CUDA builds go on pretending to have the device. The error is then torch's own
+            # RuntimeError from starting CUDA, which tells the user more than ours could.
             assert outcome.code == -1
             assert isinstance(outcome.error, BufferError | RuntimeError)
         else:

@@ -9,15 +9,22 @@ _SEVERITIES = (CRASH, WRONG_VALUE, BREACH, HAZARD, NOTE)
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """One thing that a rule noticed."""
+
     severity: str
     """"crash" (or hang), "wrong value" and "breach" fail the check; "hazard" and "note" do not."""
     rule: str
+    """Such as "import.malformed"."""
     case: str
+    """The input that the rule tried."""
     message: str
+    """What happened."""
     remedy: str
+    """What the table should do instead."""
 
     @property
     def fails(self) -> bool:
+        """Whether its severity fails the check."""
         return self.severity in (BREACH, CRASH, WRONG_VALUE)
 
     def __str__(self) -> str:
@@ -27,13 +34,18 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
+    """The result of check(). It is true if the table passed."""
+
     target: str
+    """What was checked."""
     cases: int
     """How many were run."""
     findings: tuple[Finding, ...]
+    """In the order in which the cases ran."""
 
     @property
     def passed(self) -> bool:
+        """Whether no finding fails."""
         return not any(finding.fails for finding in self.findings)
 
     def __bool__(self) -> bool:
@@ -41,6 +53,7 @@ class Report:
         return self.passed
 
     def to_json(self) -> str:
+        """Return the fields and `passed` as a JSON object."""
         return json.dumps({"passed": self.passed, **dataclasses.asdict(self)}, indent=2)
 
     def __str__(self) -> str:

@@ -130,7 +130,7 @@ def check(
     importable function, which may also be passed itself, that returns fresh sample objects.
     `time_limit` is in seconds per case. `progress` gets a line as each rule starts.
     Raises TargetError for a target that cannot be loaded, and RuntimeError where our library,
-    which makes the calls, cannot be had.
+    which makes the calls, is missing or fails to load.
     """
     target = _name_of(target)
     if not 0 < time_limit < 1e6:

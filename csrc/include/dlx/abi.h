@@ -69,9 +69,11 @@ DLX_BEGIN_NAMESPACE
 // The version that the kit writes, whichever header is in force.
 inline constexpr DLPackVersion kVersion{1, 3};
 
-// Bits of DLManagedTensorVersioned::flags.
+// A bit of DLManagedTensorVersioned::flags: the consumer must not write.
 inline constexpr uint64_t kReadOnly = 1;
+// The flag of a copy that the consumer has to itself.
 inline constexpr uint64_t kCopied = 2;
+// The flag of a type below 8 bits that takes a whole byte for each element.
 inline constexpr uint64_t kPadded = 4;
 
 DLX_END_NAMESPACE

@@ -1,8 +1,8 @@
 // The kit's version, namespace and compiler hints.
 #pragma once
 
-#define DLX_VERSION_MAJOR 0
-#define DLX_VERSION_MINOR 2
+#define DLX_VERSION_MAJOR 0  // of the kit
+#define DLX_VERSION_MINOR 2  // rises with each change of a type's layout
 
 // Symbols carry the version, so modules built with different kits can share a process.
 #define DLX_JOIN_VERSION(major, minor) v##major##_##minor

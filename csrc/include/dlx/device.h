@@ -7,8 +7,10 @@
 
 DLX_BEGIN_NAMESPACE
 
+// Ordinary host memory.
 inline constexpr DLDevice kCpu{kDLCPU, 0};
 
+// Equality, which DLPack's structs lack.
 constexpr bool same(DLDevice left, DLDevice right) noexcept {
   return left.device_type == right.device_type && left.device_id == right.device_id;
 }
@@ -28,6 +30,7 @@ constexpr bool has_opaque_data(DLDeviceType type) noexcept {
   return type == kDLMetal || type == kDLOpenCL || type == kDLVulkan || type == kDLWebGPU;
 }
 
+// Such as "cuda".
 DLX_COLD inline std::string to_string(DLDeviceType type) {
   switch (type) {
     case kDLCPU:
@@ -53,6 +56,7 @@ DLX_COLD inline std::string to_string(DLDeviceType type) {
   }
 }
 
+// Such as "cuda:1".
 DLX_COLD inline std::string to_string(DLDevice device) {
   return to_string(device.device_type) + ":" + std::to_string(device.device_id);
 }

@@ -34,22 +34,24 @@ template <uint8_t kCode, class Bits>
 struct Encoded {
   Bits bits;
 };
-using Half = Encoded<kDLFloat, uint16_t>;
-using BFloat16 = Encoded<kDLBfloat, uint16_t>;
-using Float8E4M3FN = Encoded<10, uint8_t>;
-using Float8E4M3FNUZ = Encoded<11, uint8_t>;
-using Float8E5M2 = Encoded<12, uint8_t>;
-using Float8E5M2FNUZ = Encoded<13, uint8_t>;
-using Float8E8M0FNU = Encoded<14, uint8_t>;
+using Half = Encoded<kDLFloat, uint16_t>;       // float16
+using BFloat16 = Encoded<kDLBfloat, uint16_t>;  // bfloat16
+using Float8E4M3FN = Encoded<10, uint8_t>;      // float8_e4m3fn
+using Float8E4M3FNUZ = Encoded<11, uint8_t>;    // float8_e4m3fnuz
+using Float8E5M2 = Encoded<12, uint8_t>;        // float8_e5m2
+using Float8E5M2FNUZ = Encoded<13, uint8_t>;    // float8_e5m2fnuz
+using Float8E8M0FNU = Encoded<14, uint8_t>;     // float8_e8m0fnu
 
 template <uint8_t kCode, class Bits>
 struct DTypeOf<Encoded<kCode, Bits>> {
   static constexpr DLDataType value{kCode, sizeof(Bits) * 8, 1};
 };
 
+// The dtype of a C++ type.
 template <class T>
 inline constexpr DLDataType dtype_of = DTypeOf<std::remove_cv_t<T>>::value;
 
+// Equality, which DLPack's structs lack.
 constexpr bool same(DLDataType left, DLDataType right) noexcept {
   return left.code == right.code && left.bits == right.bits && left.lanes == right.lanes;
 }

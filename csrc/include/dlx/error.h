@@ -13,6 +13,7 @@ DLX_BEGIN_NAMESPACE
 // Named after the Python exception that each becomes.
 enum class ErrorKind : uint8_t { kBuffer, kType, kValue, kMemory, kRuntime };
 
+// python::guard() turns it into the Python exception that kind() names.
 class Error : public std::runtime_error {
  public:
   Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}

@@ -50,6 +50,7 @@ class Requirements {
 
   constexpr bool needs_writable() const noexcept { return writable_; }
 
+  // Throws an Error that says what was expected and what came.
   DLX_INLINE void check(const View& view) const {
     if (DLX_UNLIKELY(dtype_.bits != 0 && !same(view.dtype(), dtype_))) {
       fail(ErrorKind::kType, "expected dtype ", to_string(dtype_), ", got ",

@@ -22,6 +22,7 @@ namespace detail {
 
 }  // namespace detail
 
+// Owns a managed tensor, and calls its deleter once. It can be moved, but not copied.
 class Tensor {
  public:
   Tensor() noexcept = default;

@@ -17,6 +17,7 @@
 
 DLX_BEGIN_NAMESPACE
 
+// What a kernel does with a tensor.
 enum class Role : uint8_t { kIn, kInOut, kOut };
 
 // Valid until the kernel returns. Spell it through one of the aliases below.
@@ -80,9 +81,10 @@ using InOut = TypedTensor<Role::kInOut, false, T, kAxes...>;
 template <class T, auto... kAxes>
 using Out = TypedTensor<Role::kOut, false, T, kAxes...>;
 
-// As In and InOut, with any strides. With '*', one stride must reach all the leading elements.
+// As In, with any strides. With '*', one stride must reach all the leading elements.
 template <class T, auto... kAxes>
 using StridedIn = TypedTensor<Role::kIn, true, T, kAxes...>;
+// As StridedIn, for an argument that the kernel may write to. Its elements may not overlap.
 template <class T, auto... kAxes>
 using StridedInOut = TypedTensor<Role::kInOut, true, T, kAxes...>;
 
@@ -93,11 +95,12 @@ struct Size {
   DLX_HOST_DEVICE operator int64_t() const noexcept { return value; }
 };
 
-// A kernel takes CPU tensors only, unless its last parameter is one of these two.
+// A kernel takes only CPU tensors, unless its last parameter is this or OnGpu.
 struct OnAnyDevice {
   DLDevice device;  // of all its tensors. It need not be the current one
   void* stream;     // the caller's current stream there; NULL on the CPU
 };
+// The same for a kernel that takes only CUDA or ROCm tensors.
 struct OnGpu : OnAnyDevice {};
 
 DLX_END_NAMESPACE

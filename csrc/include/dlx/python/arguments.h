@@ -48,6 +48,7 @@ DLX_INLINE void read_keywords(const char* function, Py_ssize_t positional, PyObj
   }
 }
 
+// False for None, and for an argument that was left out.
 inline bool is_given(PyObject* value) noexcept { return value != nullptr && value != Py_None; }
 
 // Empty for None or no value. Strings are refused, since "never" would count as true.

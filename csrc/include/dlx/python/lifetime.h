@@ -28,6 +28,7 @@ class ShutdownGuard {
 
   explicit operator bool() const noexcept { return granted_; }
 
+  // Whether the interpreter has begun to shut down.
   static bool is_closing() noexcept { return closing_.load(std::memory_order_relaxed); }
 
   // Call with the GIL before a guard can be needed.

@@ -11,8 +11,9 @@
 DLX_BEGIN_NAMESPACE
 namespace python {
 
-// Where a type publishes its table: as a capsule, and for older consumers as an int.
+// Where a type publishes its table, as a capsule.
 inline constexpr const char* kTableAttribute = "__dlpack_c_exchange_api__";
+// Where older consumers look for it, as an int.
 inline constexpr const char* kLegacyTableAttribute = "__c_dlpack_exchange_api__";
 
 // The position in the type's MRO of the first class that defines `name` itself, or PY_SSIZE_T_MAX.

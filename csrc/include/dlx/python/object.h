@@ -25,6 +25,7 @@ class Ref {
   }
   ~Ref() { Py_XDECREF(object_); }
 
+  // Takes over the caller's reference. share() adds one.
   static Ref steal(PyObject* object) noexcept { return Ref(object); }
   static Ref share(PyObject* object) noexcept {
     Py_XINCREF(object);
@@ -89,6 +90,7 @@ class PythonError : public std::exception {
     return mark.get() != Py_True;
   }
 
+  // Forbids the kit to try another route after this error.
   void mark_final() const noexcept {
     if (PyObject_SetAttrString(value_.get(), kFinal, Py_True) != 0) PyErr_Clear();
   }

@@ -94,7 +94,7 @@ Ref answer(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* ke
 
 }  // namespace detail
 
-// Entries for a type's method table. `Producer` is as for publish().
+// The entry for __dlpack__ in a type's method table. `Producer` is as for publish().
 template <class Producer>
 PyMethodDef dlpack_method() noexcept {
   const auto method = [](PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* names) {
@@ -105,6 +105,7 @@ PyMethodDef dlpack_method() noexcept {
           "--\n\nExport the array as a DLPack capsule."};
 }
 
+// The same for __dlpack_device__.
 template <class Producer>
 PyMethodDef dlpack_device_method() noexcept {
   const auto method = [](PyObject* self, PyObject* /*unused*/) {

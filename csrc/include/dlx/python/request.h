@@ -147,6 +147,7 @@ inline Ref negotiate(PyObject* object, PyObject* stream, const ExportOptions& op
 
 }  // namespace detail
 
+// Whether the object has __dlpack__.
 inline bool has_dlpack_method(PyObject* object) {
   return static_cast<bool>(optional_attribute(object, "__dlpack__"));
 }

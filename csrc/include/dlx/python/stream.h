@@ -63,6 +63,7 @@ class Stream {
 
   bool synchronizes() const noexcept { return synchronizes_; }
 
+  // The native handle on that device. NULL is the default stream.
   void* handle(DLDevice device) const {
     if (is_host(device.device_type)) return nullptr;
     if (same(device, asked_for_)) return handle_;

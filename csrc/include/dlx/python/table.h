@@ -105,6 +105,7 @@ class Table {
     return View(tensor, kReadOnly);
   }
 
+  // An owning export. `object` must be of the type that the table was found on.
   DLX_INLINE Tensor export_no_sync(PyObject* object) const {
     DLManagedTensorVersioned* managed = nullptr;
     const int code = slot(&Api::managed_tensor_from_py_object_no_sync, "export")(object, &managed);

@@ -1,0 +1,41 @@
+"""One empty tvm-ffi kernel with three tensors, called in each way that a user could choose."""
+
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from torch_dlpack_ext import custom_op
+
+from . import operators, slots
+from .operators import THREE, call, define
+from .timing import ROUNDS
+
+TITLE = f"An empty kernel with three tensors, on torch {torch.__version__.partition('+')[0]}"
+
+
+def _medians() -> dict[str, float]:
+    kernel = operators.kernels().three
+
+    def wrapped(out: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
+        kernel(out, x, y)
+
+    ours = call(define(custom_op, "way", kernel, schema=THREE))
+    stock = call(define(torch.library.custom_op, "way", wrapped), calls=300)
+    defined = call(operators.define_and_impl("way", THREE, kernel))
+    with slots.with_each_table(call(kernel)) as (on_ours, on_torchs):
+        # The table that a bare call has set stays for the ways after it.
+        timers = {
+            "our custom_op": ours,
+            "bare, on our table (not an operator)": on_ours,
+            "bare, on torch's table (not an operator)": on_torchs,
+            "Library.define and impl": defined,
+            "torch.library.custom_op": stock,
+        }
+        rounds = [[timer() for timer in timers.values()] for _ in range(ROUNDS)]
+    return dict(zip(timers, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def run() -> dict[str, float]:
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_medians).result()

@@ -1,0 +1,41 @@
+# tools/docs.py fills docs_dir with the pages and all that they link to.
+site_name: torch_dlpack_ext
+docs_dir: build/manual
+site_dir: build/site
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false # it would come from another host
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            preload_modules: [_torch_dlpack_ext]
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+nav:
+  - README.md
+  - docs/concepts.md
+  - docs/tutorial.md
+  - docs/how-to.md
+  - docs/operators.md
+  - docs/kit.md
+  - docs/python.md
+  - docs/table.md
+  - docs/differences.md
+  - docs/checker.md
+  - docs/install.md
+  - docs/troubleshooting.md
+  - docs/reference.md
+  - docs/support.md
+  - docs/benchmarks.md
+  - docs/architecture.md
