@@ -85,7 +85,8 @@ def run() -> dict[str, list[Row]]:
     rows = [
         compare(
             "Python no-op / `torch.library.custom_op`",
-            *(call(define(how, "python")) for how in (custom_op, stock)),
+            call(define(custom_op, "python")),
+            call(define(stock, "python")),
             target=40,
         ),
         compare(
@@ -108,12 +109,14 @@ def run() -> dict[str, list[Row]]:
         ),
         compare(
             "inside an Inductor graph / `torch.library.custom_op`",
-            *map(in_a_graph, (custom_op, stock)),
+            in_a_graph(custom_op),
+            in_a_graph(stock),
             target=3,
         ),
         compare(
             "forward and backward / `torch.library.custom_op`",
-            *map(forward_and_backward, (custom_op, stock)),
+            forward_and_backward(custom_op),
+            forward_and_backward(stock),
             target=1,
         ),
     ]

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <memory>
 
 #include <dlx/python/guard.h>
 
@@ -15,13 +16,31 @@ namespace {
 
 namespace py = dlx::python;
 
-// As with torch's own, an operator that has been defined lives until the process ends. So every
-// route that it ever had stays valid for the calls that are still running.
+// A call keeps its route alive, since a kernel or another thread may replace that. Without a GIL
+// the count would need a lock, so there a route is never freed.
+struct CountedRoute : op::DirectRoute {
+  using DirectRoute::DirectRoute;
+#ifdef Py_GIL_DISABLED
+  void keep() noexcept {}
+  void drop() noexcept {}
+#else
+  DLX_INLINE void keep() noexcept { ++users; }
+  DLX_INLINE void drop() noexcept {
+    if (DLX_UNLIKELY(--users == 0)) delete this;
+  }
+  size_t users = 1;
+#endif
+};
+
+struct Dropper {
+  DLX_INLINE void operator()(CountedRoute* route) const noexcept { route->drop(); }
+};
+
 struct Operator {
   PyObject base;
   vectorcallfunc call;
-  std::atomic<const op::DirectRoute*> route;  // NULL while all calls are registered ones
-  std::atomic<const op::DirectRoute*> latest;
+  std::atomic<CountedRoute*> route;   // NULL while all calls are registered ones
+  std::atomic<CountedRoute*> latest;  // owned
 };
 
 Operator& as_operator(PyObject* self) { return *reinterpret_cast<Operator*>(self); }
@@ -30,7 +49,9 @@ Operator& as_operator(PyObject* self) { return *reinterpret_cast<Operator*>(self
 template <class Otherwise>
 DLX_INLINE PyObject* call_either(const Operator& self, PyObject* const* args, size_t flagged_count,
                                  PyObject* keywords, const Otherwise& otherwise) {
-  if (const op::DirectRoute* route = self.route.load(std::memory_order_acquire)) {
+  if (CountedRoute* route = self.route.load(std::memory_order_acquire)) {
+    route->keep();
+    const std::unique_ptr<CountedRoute, Dropper> kept(route);
     try {
       if (py::Ref result = route->call(args, PyVectorcall_NARGS(flagged_count), keywords)) {
         return result.release();
@@ -67,7 +88,9 @@ PyObject* new_operator(PyTypeObject* type, PyObject* /*args*/, PyObject* /*keywo
 
 PyObject* set_route(PyObject* self, PyObject* description) {
   return py::guard([&] {
-    as_operator(self).latest = new op::DirectRoute(description);
+    CountedRoute* fresh = description == Py_None ? nullptr : new CountedRoute(description);
+    as_operator(self).route = nullptr;
+    if (CountedRoute* old = as_operator(self).latest.exchange(fresh)) old->drop();
     return py::Ref::share(Py_None);
   });
 }

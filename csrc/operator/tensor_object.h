@@ -1,6 +1,7 @@
 // A torch tensor as a tvm-ffi object.
 //
-// It begins as a borrow. A kernel may keep it or return it, and it then becomes an owning export.
+// It begins as a borrow that holds the storage, since another thread or a callback may point the
+// tensor at other memory. A kernel may keep it or return it, and it then becomes an owning export.
 #pragma once
 
 #include "../torch/compat.h"
@@ -37,6 +38,7 @@ class TensorObject {
     std::memcpy(self->strides_, extents.strides_data(), sizeof(self->strides_));
     self->described_.shape = self->shape_;
     self->described_.strides = self->strides_;
+    self->storage_ = StoragePtr::reclaim_copy(storage_of(impl));
     return self->take(tensor);
   }
 
@@ -67,6 +69,7 @@ class TensorObject {
   // Ends a borrow that the kernel has not kept. False, with nothing done, for any other.
   DLX_INLINE bool recycle() noexcept {
     if (DLX_UNLIKELY(!is_unshared() || exported_ != nullptr)) return false;
+    const StoragePtr released = std::move(storage_);  // last, as it may run Python code
     next_spare_ = std::exchange(spares_, this);
     return true;
   }
@@ -88,7 +91,10 @@ class TensorObject {
 
   static void destroy(void* header, int what_died) noexcept {
     TensorObject* self = around(header);
-    if ((what_died & ffi::Object::kLastStrongDied) != 0) dlx::Tensor::adopt(self->exported_);
+    if ((what_died & ffi::Object::kLastStrongDied) != 0) {
+      dlx::Tensor::adopt(self->exported_);
+      if (self->storage_) const StorageHold on_any_thread(std::move(self->storage_));
+    }
     if ((what_died & ffi::Object::kLastWeakDied) != 0) delete self;
   }
 
@@ -112,6 +118,7 @@ class TensorObject {
   [[maybe_unused]] void (*free_space_)(void*) = nullptr;
   ffi::Object header_{ffi::Object::kOneStrongAndOneWeak, ffi::kTensor, 0, destroy};
   DLTensor described_{};
+  StoragePtr storage_;  // of a borrow
   DLManagedTensorVersioned* exported_ = nullptr;
   PyObject* source_ = nullptr;  // valid during the call
   TensorObject* next_spare_ = nullptr;

@@ -10,12 +10,19 @@
 
 namespace torch_dlpack_ext {
 
+// The engine calls Python by taking the GIL again, so the cheap test clears most other callers.
+DLX_INLINE bool is_in_backward() {
+  return DLX_UNLIKELY(PyThreadState_Get()->gilstate_counter > 1) &&
+         torch::autograd::get_current_graph_task_id() != -1;
+}
+
 // The GIL guards the list. Without one there is no list, and no search for cycles.
 struct HeldSource {
   PyObject* tensor = nullptr;  // NULL once a cycle has been broken
   // The storage that owns this hold, if one does. Weak, because another thread may be freeing that
   // storage while it waits for the GIL.
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> holder;
+  bool began_in_backward = false;
   HeldSource* previous = nullptr;
   HeldSource* next = nullptr;
 
@@ -23,7 +30,7 @@ struct HeldSource {
 
   static HeldSource* create(PyObject* tensor) {
     auto* held = spare_ != nullptr ? std::exchange(spare_, spare_->next) : new HeldSource;
-    *held = {Py_NewRef(tensor), std::nullopt, nullptr, first};
+    *held = {Py_NewRef(tensor), std::nullopt, is_in_backward(), nullptr, first};
 #ifndef Py_GIL_DISABLED
     if (first != nullptr) first->previous = held;
     first = held;

@@ -53,7 +53,9 @@ void release_bare_sources() {
   }
   Released released;
   visit_abandoned(1, [&](HeldSource& held) {
-    if (bare.count(held.tensor) != 0) let_go(held, released);
+    // A view may be all that holds a gradient.
+    const bool holds_gradient = held.began_in_backward && unwrap(held.tensor).is_view();
+    if (bare.count(held.tensor) != 0 && !holds_gradient) let_go(held, released);
   });
 }
 

@@ -13,12 +13,6 @@ namespace torch_dlpack_ext {
 
 // All need the GIL.
 
-// The engine calls Python by taking the GIL again, so the cheap test clears most other callers.
-DLX_INLINE bool is_in_backward() {
-  return DLX_UNLIKELY(PyThreadState_Get()->gilstate_counter > 1) &&
-         torch::autograd::get_current_graph_task_id() != -1;
-}
-
 // Whether the tensor, or a base that it keeps alive, has an attribute, a slot or a finaliser.
 bool may_carry_owner(PyObject* tensor);
 

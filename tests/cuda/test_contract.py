@@ -66,8 +66,9 @@ def test_a_stale_graph_output_keeps_torchs_error_and_remedy(slot, device, withdr
         torch._C._set_storage_access_error_msg(tensor, message)
     else:
         torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
-    errors = [slot(tensor).error, pytest.raises(RuntimeError, from_dlpack, tensor).value]
-    for error in errors:
+    with pytest.raises(RuntimeError) as caught:
+        from_dlpack(tensor)
+    for error in (slot(tensor).error, caught.value):
         assert isinstance(error, BufferError) and isinstance(error, RuntimeError)
         assert message.replace("\n", " ") in str(error)
 

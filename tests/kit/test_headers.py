@@ -124,6 +124,7 @@ def test_keeping_a_view_of_a_temporary_draws_a_warning(compiler, tmp_path):
     output = run(compiler, source, "-fsyntax-only", *WITH_PYTHON, LD_PRELOAD=None).stderr
     warned = set(re.findall(r"^(.*?):(\d+):\d+: warning: .*outlives", output, re.M))
     assert warned == {(str(source), str(3 + at)) for at in range(len(DANGLING))}
+    run(compiler, source, "-fsyntax-only", "-Werror", "-DDLX_NO_DANGLING_WARNINGS", *WITH_PYTHON)
 
 
 @pytest.mark.once

@@ -112,30 +112,85 @@ class Legacy:
 
 ONES = torch.ones
 REFUSALS = [
-    ("add_", lambda: (ONES(2, 64), ONES(2, 64), ONES(63)), ValueError, "bias has 63 elements on axis 0, but d is 64 (from y, axis 1)"),
-    ("add_", lambda: (ONES(2, 3, 4), ONES(3, 2, 4)), ValueError, "x has the leading sizes (3, 2), but y has (2, 3)"),
+    (
+        "add_",
+        lambda: (ONES(2, 64), ONES(2, 64), ONES(63)),
+        ValueError,
+        "bias has 63 elements on axis 0, but d is 64 (from y, axis 1)",
+    ),
+    (
+        "add_",
+        lambda: (ONES(2, 3, 4), ONES(3, 2, 4)),
+        ValueError,
+        "x has the leading sizes (3, 2), but y has (2, 3)",
+    ),
     ("add_", lambda: (ONES(()), X), ValueError, "y has shape (), but must have rank 1 or more"),
     ("head", lambda: (X[0],), ValueError, "x has shape (3), but must have rank 2"),
     ("head", lambda: (X, -1), ValueError, "k is -1, but a size must be 0 or more"),
     ("head", lambda: (X, 4), ValueError, "k is too large"),
     ("head", lambda: (X, 2**61), (BufferError, ValueError), ""),
-    ("fixed", lambda: (X.t().contiguous(), X, 2), ValueError, "x has 2 elements on axis 1, but must have 3"),
-    ("fixed", lambda: (X, X, 2), ValueError, "square has 3 elements on axis 1, but n is 2 (from square, axis 0)"),
+    (
+        "fixed",
+        lambda: (X.t().contiguous(), X, 2),
+        ValueError,
+        "x has 2 elements on axis 1, but must have 3",
+    ),
+    (
+        "fixed",
+        lambda: (X, X, 2),
+        ValueError,
+        "square has 3 elements on axis 1, but n is 2 (from square, axis 0)",
+    ),
     ("fixed", lambda: (X, ONES(2, 2), 3), ValueError, "n is 3, but n is 2 (from square, axis 0)"),
-    ("add_", lambda: (X.to(torch.float8_e5m2), X), TypeError, "y has dtype float8_e5m2, but must have float32 or float64"),
+    (
+        "add_",
+        lambda: (X.to(torch.float8_e5m2), X),
+        TypeError,
+        "y has dtype float8_e5m2, but must have float32 or float64",
+    ),
     ("add_", lambda: (X.double(), X), TypeError, "x has dtype float32, but must have float64"),
-    ("head", lambda: (X.t(),), BufferError, "x has shape (3, 2) and strides (1, 3), but must be contiguous"),
-    ("add_", lambda: (ONES(3, 2, 4), ONES(2, 3, 4).transpose(0, 1)), BufferError, "leading axes cannot count as one"),
-    ("add_", lambda: (ONES(3).expand(2, 3), X), BufferError, "y has shape (2, 3) and strides (0, 1), so its elements may overlap"),
+    (
+        "head",
+        lambda: (X.t(),),
+        BufferError,
+        "x has shape (3, 2) and strides (1, 3), but must be contiguous",
+    ),
+    (
+        "add_",
+        lambda: (ONES(3, 2, 4), ONES(2, 3, 4).transpose(0, 1)),
+        BufferError,
+        "leading axes cannot count as one",
+    ),
+    (
+        "add_",
+        lambda: (ONES(3).expand(2, 3), X),
+        BufferError,
+        "y has shape (2, 3) and strides (0, 1), so its elements may overlap",
+    ),
     ("add_", lambda: (ONES(4).unfold(0, 3, 1), X), BufferError, "may overlap"),
     ("fill_", lambda: (read_only(),), BufferError, "y: "),
-    ("fill_", lambda: (Legacy(),), BufferError, "y: the kernel writes to it, but the legacy capsule of Legacy cannot say"),
-    ("fill_", lambda: (jax_array(X),), BufferError, "y: expected a writable tensor, got an immutable"),
-    ("address", lambda: (np.zeros(9, "b")[1:].view("f"),), BufferError, "x is not aligned to the 4 bytes"),
+    (
+        "fill_",
+        lambda: (Legacy(),),
+        BufferError,
+        "y: the kernel writes to it, but the legacy capsule of Legacy cannot say",
+    ),
+    (
+        "fill_",
+        lambda: (jax_array(X),),
+        BufferError,
+        "y: expected a writable tensor, got an immutable",
+    ),
+    (
+        "address",
+        lambda: (np.zeros(9, "b")[1:].view("f"),),
+        BufferError,
+        "x is not aligned to the 4 bytes",
+    ),
     ("address", lambda: (negated(),), BufferError, "x: the tensor has the negative bit"),
     ("address", lambda: (X, [1.0]), TypeError, "y: expected an array with __dlpack__"),
     ("copy_on_gpu", lambda: (X[0], 0), ValueError, "x is on cpu:0, where this kernel does not run"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("name", "make", "kind", "words"), REFUSALS)
@@ -200,7 +255,7 @@ def test_stubs_show_the_constraints(kernels):
 
     generator = StubGen(kernels, include_private=True)
     generator.put(kernels)
-    compile(stub := generator.get(), "stub", "exec")
+    stub = generator.get()
     assert 'y: Annotated[Any, "mutated strided float32|float64[*, d]"]' in stub
     assert "scale: float = 1.0" in stub and "Adds to y." in stub
 

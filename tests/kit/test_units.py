@@ -1,4 +1,4 @@
-"""Builds and runs the kit's C++ tests under the sanitisers. They need doctest (Debian: doctest-dev)."""
+"""Runs the kit's C++ tests under the sanitisers. They need doctest (Debian: doctest-dev)."""
 
 import re
 

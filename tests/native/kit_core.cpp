@@ -174,6 +174,15 @@ TEST_CASE("builder allocates once and linearly") {
   CHECK(std::equal(sizes.begin() + 1, sizes.end(), sizes.begin()));
 }
 
+TEST_CASE("builder leaves the strides open after a view that has none") {
+  Foreign foreign;
+  const dlx::View view(foreign.legacy.dl_tensor);
+  const dlx::Tensor reshaped = dlx::Builder(0, 2).like(view).shape({3, 2}).build();
+  const dlx::Tensor strided = dlx::Builder(0, 2).strides({1, 2}).like(view).build();
+  CHECK(equal(reshaped.view().strides(), {2, 1}));
+  CHECK(equal(strided.view().strides(), {1, 2}));
+}
+
 TEST_CASE("builder takes any range") {
   const float values[12] = {};
   const uint8_t strides[] = {1, 2};

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
@@ -86,8 +87,8 @@ NB_MODULE(typed_kernels, m) {
   def(m, "copy", DLX_FOR_DTYPES(copy, Half, BFloat16, Float8E4M3FN, bool), "x"_a, "y"_a);
   def(m, "head", head, "x"_a, "k"_a = 1, "first"_a, "count"_a);
   def(m, "fixed", fixed, "x"_a, "square"_a, "n"_a);
-  def(m, "scalars", scalars, "x"_a, "count"_a, "flag"_a, "text"_a, "sizes"_a,
-      "limit"_a = nb::none(), "seen"_a);
+  def(m, "scalars", scalars, "x"_a, "count"_a, "flag"_a, "text"_a,
+      "sizes"_a = std::vector<int64_t>{1, 2}, "limit"_a = nb::none(), "seen"_a);
   def(m, "with_gil", count_gil, "x"_a, "held"_a);
   def(m, "without_gil", count_gil, "x"_a, "held"_a, nb::call_guard<nb::gil_scoped_release>());
   def(m, "address", address, "x"_a, "y"_a = nb::none());
@@ -95,6 +96,11 @@ NB_MODULE(typed_kernels, m) {
   def(m, "place", place, "x"_a, "y"_a);
   def(m, "copy_anywhere", variants(copy_on_gpu, copy_on_cpu), "x"_a, "copy_async"_a, "y"_a);
   def(m, "copy_on_gpu", copy_on_gpu, "x"_a, "copy_async"_a, "y"_a);
+
+  const auto nothing = [](In<float>, double) {};
+  def(m, "keyword", nothing, "in"_a, "a"_a);
+  def(m, "shown", nothing, "x"_a, "a"_a.sig("ONE") = 1.0);
+  def(m, "infinite", nothing, "x"_a, "a"_a = HUGE_VAL);
 
   def(m, "rank", [](In<float, '_'>) { return 1; }, "x"_a);
   def(m, "rank", [](In<float, '_', '_'>) { return 2; }, "x"_a);

@@ -33,6 +33,22 @@ def test_an_undeclared_write(route, culprit, name):
         route(adding())(out, x, others, culprit)
 
 
+def test_an_undeclared_write_between_the_elements_of_a_mutated_argument(route):
+    out, x = torch.zeros(4, 8).split(4, -1)
+    route(adding())(out, x, [out[1:]], 0)
+    with pytest.raises(RuntimeError, match="add 'x' to mutates_args"):
+        route(adding())(out, x, [], 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_calls_that_cannot_be_held_against_the_fake():
+    operator = define(lambda x: x * 2, schema="(Tensor x) -> Tensor")
+    operator.register_fake(lambda x: torch.empty_like(x))
+    assert operator(torch.eye(2).to_sparse_csr()).to_dense().sum() == 4
+    with torch._C._DisableTorchDispatch():
+        assert operator(torch.ones(1)).item() == 2
+
+
 def test_what_is_no_undeclared_write(route):
     x, odd = torch.zeros(2), [torch.tensor([float("nan")]), torch.ones(0), torch.ones(1).expand(3)]
     route(adding())(x, x, [*odd, torch.ones(4, 4).t()[1:], torch.tensor(True)], 0)

@@ -1,8 +1,10 @@
 """custom_op's arguments and methods, and which route a call takes."""
 
 import copy
+import gc
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +12,8 @@ import pytest
 import torch
 from torch import Tensor
 
-from support import needs_torch, run_python
-from support.operators import define, is_direct, python_frames_of
+from support import FREE_THREADED, needs_torch, run_python
+from support.operators import define, is_direct, python_frames_of, through_dispatcher
 from torch_dlpack_ext import LazyKernel, custom_op
 
 X = torch.arange(6.0).reshape(2, 3)
@@ -60,7 +62,7 @@ def test_it_has_all_that_torchs_has():
     stock = torch.library.custom_op("test::stock", double, mutates_args=())
     assert isinstance(ours, type(stock)) and set(dir(ours)) >= set(dir(stock))
     assert ours._opoverload.tags == stock._opoverload.tags
-    assert copy.deepcopy({"op": ours})["op"] is ours
+    assert copy.deepcopy({"op": ours})["op"] is copy.copy(ours) is ours
     torch.library.register_kernel("test::decorated", "cpu", lambda x: x * 3)
     assert ours(X).tolist() == torch.ops.test.decorated(X).tolist() == (X * 3).tolist()
     assert is_direct(lambda: ours(X))
@@ -104,7 +106,58 @@ def test_defining_a_name_again_replaces_the_kernel():
         "test::again", lambda x: x * 3, mutates_args=(), schema="(Tensor x) -> Tensor"
     )
     assert second(X).tolist() == torch.ops.test.again.default(X).tolist() == (X * 3).tolist()
-    assert not first._is_route_current()
+    assert first is not second
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="there a route is never freed")
+def test_a_replaced_operators_kernel_is_freed():
+    def kernel(x: Tensor) -> None:
+        custom_op("test::freed", double, mutates_args=())  # while its own call is running
+
+    watched = weakref.ref(kernel)
+    custom_op("test::freed", kernel, mutates_args=())(X)
+    del kernel
+    gc.collect()
+    assert watched() is None
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("key", ["AutogradCPU", pytest.param("Autograd", marks=needs_torch("2.9"))])
+def test_someone_elses_kernel_for_autograd_wins(key):
+    operator = define(double)
+    options = {"allow_override": True} if key == "Autograd" else {}
+    with torch.library._scoped_library("test", "FRAGMENT") as library:
+        library.impl(operator._name, lambda x: x * 7, key, **options)
+        assert operator(X).tolist() == (X * 7).tolist()
+
+
+@needs_torch("2.5")
+@pytest.mark.filterwarnings("error")
+def test_a_factory_for_several_devices():
+    def ones(count: int, device: torch.device) -> Tensor:
+        return torch.ones(count, device=device)
+
+    assert define(ones, device_types=("cuda", "cpu"))(2, torch.device("cpu")).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "value"), [('Device a="cuda:0"', torch.device("cuda:0")), ("int[] a=[1,1]", [1, 1])]
+)
+def test_outputs_keep_the_defaults(route, text, value):
+    seen, schema = [], f"(Tensor(a!) out, Tensor x, {text}) -> ()"
+    route(define(lambda out, x, a: seen.append(a), schema=schema, outputs={"out": "x"}))(X)
+    assert seen == [value]
+
+
+def test_enumerations_that_the_dispatcher_makes_numbers_of():
+    operator = define(lambda x: torch.bool, schema="(Tensor x) -> ScalarType")
+    assert operator(X) == through_dispatcher(operator)(X)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_sparse_tensor_in_a_dual_level():
+    with torch.autograd.forward_ad.dual_level():
+        assert define(double)(torch.eye(2).to_sparse_csr()).to_dense().sum() == 4
 
 
 def test_every_type_of_default(route):

@@ -129,10 +129,11 @@ def test_a_result_that_is_the_input_is_refused(route):
 @pytest.mark.parametrize("kind", ["ValueError", "IndexError", "MemoryError", "Unheard"])
 def test_errors_are_those_of_a_bare_call(route, kind):
     operator = define(probe_kernels().fail, schema="(Tensor x, str kind) -> ()")
-    bare, ours = (
-        pytest.raises(Exception, call, X, kind) for call in (probe_kernels().fail, route(operator))
-    )
-    assert (ours.type, str(ours.value)) == (bare.type, "from the kernel")
+    with pytest.raises(Exception, match="from the kernel") as bare:
+        probe_kernels().fail(X, kind)
+    with pytest.raises(bare.type, match=r"^from the kernel$") as ours:
+        route(operator)(X, kind)
+    assert ours.type is bare.type
 
 
 def test_errors_of_a_callback_of_the_arguments_and_of_the_table(route):
@@ -178,6 +179,22 @@ def test_a_callback_may_keep_a_tensor_and_call_an_operator(route):
     assert owner() is not None
     kept.clear()
     assert owner() is None
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_the_memory_outlives_a_change_of_the_tensor(route, keeps):
+    def callback(tensor):
+        source.data = torch.zeros(1)
+        assert not storage.expired()
+        kept.extend([tensor] * keeps)
+
+    kept, source = [], torch.full((1000,), 7.0)
+    storage = StorageWeakRef(source.untyped_storage())
+    route(calling_back(callback, "(Tensor x) -> ()"))(source)
+    assert storage.expired() != keeps
+    assert [torch.from_dlpack(each).sum().item() for each in kept] == [7000] * keeps
+    kept.clear()
+    assert storage.expired()
 
 
 def test_a_write_does_not_reach_a_lazy_clones_sibling(route):

@@ -17,7 +17,8 @@ SAMPLES = {
     "head": ((X, 2), "(Tensor x, SymInt k=1) -> (Tensor, Tensor)"),
     "scalars": (
         (X[0, 0], 1, True, "a", [1]),
-        "(Tensor x, SymInt count, bool flag, str text, SymInt[] sizes, float? limit=None) -> Tensor",
+        "(Tensor x, SymInt count, bool flag, str text, SymInt[] sizes=[1, 2], "
+        "float? limit=None) -> Tensor",
     ),
 }
 
@@ -78,6 +79,15 @@ def test_bad_definitions():
         custom_op("typed::add_", typed_kernels().add_, mutates_args=())
     with pytest.raises(ValueError, match="several overloads"):
         custom_op("typed::rank", typed_kernels().rank)
+    for name, words in (
+        ("keyword", "not valid in Python"),
+        ("shown", "default of a"),
+        ("infinite", "default of a"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            custom_op("typed::odd", getattr(typed_kernels(), name))
+    with pytest.raises(ValueError, match="move them to one device"):
+        custom_op("typed::add_", typed_kernels().add_)(X.to("meta"), X)
     with pytest.raises(TypeError, match="needs mutates_args"):
         custom_op("typed::other", lambda x: x, schema="(Tensor x) -> Tensor")
 

@@ -1,4 +1,4 @@
-"""What the CUDA tests share. All of it needs only copies and memsets, so the stand-in can run it."""
+"""What the CUDA tests share. It needs only copies and memsets, so the stand-in can run it."""
 
 import ctypes
 

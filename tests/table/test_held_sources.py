@@ -185,6 +185,20 @@ def test_an_exported_gradient_is_not_added_to(keep, where):
     assert ([each.tolist() for each in kept], leaf.grad.tolist()) == ([[3, 3]] * 2, [6, 6])
 
 
+@pytest.mark.parametrize("keep", KEEPERS)
+def test_nor_is_one_whose_view_was_exported_before_a_collection(keep):
+    def hook(gradient):
+        kept.append(KEEPERS[keep](gradient[:2]))
+        gc.collect()
+
+    torch_dlpack_ext.install(protocol=True)
+    kept, leaf = [], torch.ones(3, requires_grad=True)
+    leaf.register_hook(hook)
+    for _ in range(2):
+        (leaf * 3).sum().backward()
+    assert [each.tolist() for each in kept] == [[3, 3]] * 2
+
+
 def test_a_gradient_that_a_kernel_only_used_is_still_taken_over():
     addresses, leaf = [], torch.ones(2, requires_grad=True)
     leaf.register_hook(lambda gradient: addresses.append(echo(gradient).data_ptr()))

@@ -76,16 +76,18 @@ def custom_op(
             return define_typed(function, typed.TypedKernel(function))
         if declared is None:
             raise TypeError(
-                f"custom_op() of {name} needs mutates_args; name the arguments that the kernel writes to, or give ()"
+                f"custom_op() of {name} needs mutates_args; "
+                "name the arguments that the kernel writes to, or give ()"
             )
         return define_as(function, schema, declared)
 
     def define_typed(function: Callable[..., Any], kernel: typed.TypedKernel) -> CustomOp:
         if declared is not None and set(declared) != set(kernel.mutated):
             raise ValueError(
-                f"mutates_args is {declared}, but the kernel of {name} mutates {kernel.mutated}; leave mutates_args out"
+                f"mutates_args is {declared}, but the kernel of {name} mutates {kernel.mutated}; "
+                "leave mutates_args out"
             )
-        operator = define_as(function, kernel.schema(), kernel.mutated)
+        operator = define_as(function, kernel.schema, kernel.mutated)
         if kernel.has_fake and not allocated:
             operator.register_fake(kernel.fake)
         return operator
@@ -101,7 +103,7 @@ def custom_op(
         signature, own_schema, own_mutated = None, schema, mutated
         if allocated:
             kernel_schema = schema or infer_schema(function, mutates_args=mutated)
-            signature = Signature(torch._C.parse_schema(f"kernel{kernel_schema}"), allocated)
+            signature = Signature(kernel_schema, allocated)
             own_schema = signature.with_outputs_returned()
             own_mutated = tuple(each.name for each in signature.parameters if each.mutated)
             if mutated != "unknown" and set(mutated) - set(allocated) != set(own_mutated):
@@ -117,7 +119,7 @@ def custom_op(
             schema=own_schema,
             **options,
         )
-        signature = signature or Signature(definition._opoverload._schema, {})
+        signature = signature or Signature(definition._schema, {})
         return adopt(definition, signature, function, devices)
 
     return define if fn is None else define(fn)

@@ -14,9 +14,16 @@ def _span(tensor: torch.Tensor) -> range:
     """The addresses from its first byte to its last."""
     if tensor.numel() == 0:
         return range(0)
-    first = torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize
+    base = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    first = base + tensor.storage_offset() * tensor.itemsize
     reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return range(first, first + (reach + 1) * tensor.itemsize)
+
+
+def _as_bytes(memory: torch.Tensor, like: torch.Tensor, start: int) -> torch.Tensor:
+    """With a last axis for the bytes of each element."""
+    strides = [step * like.itemsize for step in like.stride()]
+    return memory.as_strided((*like.shape, like.itemsize), (*strides, 1), start)
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -25,28 +32,26 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     size, span = tensor.itemsize, _span(tensor)
     whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    whole.set_(tensor.untyped_storage(), tensor.storage_offset() * size, (len(span),))
-    strides = [step * size for step in tensor.stride()]
-    return whole.to("cpu", copy=True).as_strided((*tensor.shape, size), (*strides, 1))
+    whole.set_(tensor.untyped_storage(), tensor.storage_offset() * size, (len(span),), (1,))
+    return _as_bytes(whole.to("cpu", copy=True), tensor, 0)
 
 
-def _read_only_inputs(
-    signature: Signature, values: Mapping[str, Any]
-) -> list[tuple[str, torch.Tensor]]:
-    """Without those that share memory with a mutated argument, as in `op(x, x)`."""
-    dense = [
-        (each, tensor)
-        for each in signature.parameters
-        for tensor in tensors_in(values[each.name])
-        if tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
-    ]
-    written = [_span(tensor) for each, tensor in dense if each.mutated]
-    return [
-        (each.name, tensor)
-        for each, tensor in dense
-        if not each.mutated
-        and not any(_span(tensor).start < w.stop and w.start < _span(tensor).stop for w in written)
-    ]
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def _may_change(tensor: torch.Tensor, mutated: list[torch.Tensor]) -> torch.Tensor:
+    """Which of its bytes also belong to a mutated argument, as in `op(x, x)`."""
+    own = _span(tensor)
+    near = [m for m in mutated if _span(m).start < own.stop and own.start < _span(m).stop]
+    if not near:
+        return torch.tensor(False, device="cpu")
+    spans = [own, *map(_span, near)]
+    start = min(span.start for span in spans)
+    marks = torch.zeros(max(span.stop for span in spans) - start, dtype=torch.bool, device="cpu")
+    for each in near:
+        _as_bytes(marks, each, _span(each).start - start).fill_(True)
+    return _as_bytes(marks, tensor, own.start - start)
 
 
 def _promised_result(overload: Any, values: Mapping[str, Any]) -> Any:
@@ -88,12 +93,30 @@ def call_checked(
     # Reading a tensor waits for the GPU, which would spoil a graph's capture.
     on_gpu = any(tensor.is_cuda for tensor in tensors_in(*values.values()))
     captured = on_gpu and torch.cuda.is_current_stream_capturing()
-    inputs = [] if captured else _read_only_inputs(signature, values)
-    before = [(tensor.stride(), _bytes_of(tensor)) for _, tensor in inputs]
+    tensors = [(p, t) for p in signature.parameters for t in tensors_in(values[p.name])]
+    dense = [(each, tensor) for each, tensor in tensors if _is_dense(tensor)]
+    mutated = [tensor for each, tensor in dense if each.mutated]
+    before = [
+        (
+            each.name,
+            tensor,
+            (tensor.shape, tensor.stride()),
+            _bytes_of(tensor),
+            _may_change(tensor, mutated),
+        )
+        for each, tensor in dense
+        if not each.mutated and not captured and not any(tensor is other for other in mutated)
+    ]
+    # Without the Python key, the call of the fake would reach the real kernel.
+    has_fake &= len(dense) == len(tensors) and not torch._C._dispatch_tls_is_dispatch_key_excluded(
+        torch._C.DispatchKey.Python
+    )
     promised = _promised_result(overload, values) if has_fake else None
     result = call()
-    for (name, tensor), (strides, content) in zip(inputs, before, strict=True):
-        if tensor.stride() != strides or not torch.equal(_bytes_of(tensor), content):
+    for name, tensor, layout, content, excused in before:
+        if (tensor.shape, tensor.stride()) != layout or (
+            (_bytes_of(tensor) != content) & ~excused
+        ).any():
             raise RuntimeError(
                 f"{overload.name()} changed its argument {name!r}, which it does not declare as "
                 f"mutated; add {name!r} to mutates_args, and mark it Tensor(a!) in a written schema"

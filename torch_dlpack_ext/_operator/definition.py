@@ -19,7 +19,7 @@ from . import checks
 from .kernel import Kernel
 from .schema import Signature, tensors_in
 
-_AUTOGRAD_BACKENDS = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1", "Meta")
+_defined: dict[str, CustomOp] = {}
 # Holds `result` while torch converts, or refuses, what a direct call has returned.
 _replay = threading.local()
 
@@ -62,6 +62,19 @@ class CustomOp(custom_ops.CustomOpDef):
         self._register(device_types, self._first_kernel)
         if signature.outputs:
             self.register_fake(signature.fake)
+        replaced, _defined[self._qualname] = _defined.get(self._qualname), self
+        if replaced is not None:
+            replaced._release_kernels()
+
+    def _release_kernels(self) -> None:
+        """The library's references keep this object from being collected."""
+        self._set_route(None)
+        self._kernels.clear()
+        for name in ("_first_kernel", "_init_fn", "_abstract_fn", "_backward_fn"):
+            setattr(self, name, None)
+
+    def __copy__(self) -> CustomOp:
+        return self
 
     def __deepcopy__(self, memo: object) -> CustomOp:
         return self
@@ -113,6 +126,10 @@ class CustomOp(custom_ops.CustomOpDef):
             finally:
                 self._make_route()
 
+    def _register_backend_select_dispatcher(self, device_arg_index: int) -> None:
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(self._qualname, "BackendSelect"):
+            super()._register_backend_select_dispatcher(device_arg_index)
+
     def _renew_route(self) -> None:
         self._register([], self._first_kernel)
 
@@ -134,25 +151,22 @@ class CustomOp(custom_ops.CustomOpDef):
                 has_fake=self._abstract_fn is not None,
             )
 
-        hidden = torch._disable_dynamo(run)
+        hidden = torch._compile._disable_dynamo(run)
         return library.loaded.unless_frames_are_hooked(run, hidden) if library.loaded else hidden
 
     def _refuse_tangents(self) -> None:
-        """Torch's kernel for autograd drops them in silence."""
-        torchs_own = torch._library.autograd.make_autograd_impl(self._opoverload, self)
+        """Torch's kernel for autograd would drop them. It goes on through this method."""
+        redispatch, name = self._opoverload.redispatch, self._qualname
 
-        def autograd(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-            if forward_ad._current_level >= 0 and any(
-                forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors_in(*args)
-            ):
+        def checked(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors_in(*args))):
                 raise NotImplementedError(
-                    f"{self._qualname} got a tensor with a forward-mode tangent, which it would "
-                    "drop; wrap it in a torch.autograd.Function that has a jvp, or pass detach()"
+                    f"{name} got a tensor with a forward-mode tangent, which it would drop; "
+                    "wrap it in a torch.autograd.Function that has a jvp, or pass detach()"
                 )
-            return torchs_own(keyset, *args, **kwargs)
+            return redispatch(keyset, *args, **kwargs)
 
-        for backend in _AUTOGRAD_BACKENDS:
-            self._lib.impl(self._name, autograd, f"Autograd{backend}", with_keyset=True)
+        self._opoverload.redispatch = checked
 
     def _make_route(self) -> None:
         def kernel_for(device_type: str) -> Kernel | None:
@@ -165,13 +179,13 @@ class CustomOp(custom_ops.CustomOpDef):
 
         if self._signature.allows_direct_route and not self._is_checked and not self._is_overridden:
             schema = self._opoverload._schema
-            kernels = map(kernel_for, ("cpu", "cuda"))
             self._set_route(
                 Route(
                     schema.name,
                     schema.overload_name,
                     self._signature,
-                    *kernels,
+                    kernel_for("cpu"),
+                    kernel_for("cuda"),
                     self._replay_result,
                 )
             )
@@ -187,7 +201,7 @@ class CustomOp(custom_ops.CustomOpDef):
 
     # The library's base class replaces these.
 
-    def _set_route(self, route: Route, /) -> None:
+    def _set_route(self, route: Route | None, /) -> None:
         pass
 
     def _enable_route(self, enabled: bool, /) -> None:
@@ -195,6 +209,14 @@ class CustomOp(custom_ops.CustomOpDef):
 
     def _is_route_current(self) -> bool:
         return True
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_inference():
+        return False
+    # The caller has switched autograd off, which reading a tangent needs.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+        return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def as_list(device_types: str | Iterable[str] | None) -> list[str | None]:

@@ -25,6 +25,7 @@ _BASES: dict[str, type | tuple[type, ...]] = {
     "Layout": torch.layout,
     "MemoryFormat": torch.memory_format,
 }
+_ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
 # A schema gives these defaults by their numbers.
 _LAYOUTS = (
     "strided",
@@ -102,10 +103,13 @@ def _default_of(argument: torch._C.Argument, base: object) -> Any:
     return getattr(torch, names[value]) if names else value
 
 
-def _read_parameters(schema: torch._C.FunctionSchema) -> list[Parameter]:
+def _read_parameters(schema: torch._C.FunctionSchema, written: str) -> list[Parameter]:
+    """Torch prints types in one form, but some defaults in a form that it cannot read."""
     parameters = []
-    for argument, text in zip(schema.arguments, _split(str(schema)), strict=True):
-        kind = ValueType.parse(text)
+    for argument, printed, text in zip(
+        schema.arguments, _split(str(schema)), _split(written), strict=True
+    ):
+        kind = ValueType.parse(printed)
         mutated = argument.alias_info is not None and argument.alias_info.is_write
         parameters.append(
             Parameter(
@@ -157,8 +161,9 @@ def _maker(name: str, describe: Callable[..., Any]) -> Callable[..., torch.Tenso
 class Signature:
     """From the kernel's schema. The operator has the same, but that it returns the outputs."""
 
-    def __init__(self, schema: torch._C.FunctionSchema, outputs: Mapping[str, Like]) -> None:
-        kernel = _read_parameters(schema)
+    def __init__(self, written: str, outputs: Mapping[str, Like]) -> None:
+        schema = torch._C.parse_schema(f"kernel{written}")
+        kernel = _read_parameters(schema, written)
         self.parameters = [each for each in kernel if each.name not in outputs]
         self.keywords = tuple(each.name for each in self.parameters if each.keyword_only)
         self.kernel_keywords = tuple(each.name for each in kernel if each.keyword_only)
@@ -174,6 +179,9 @@ class Signature:
         self.results = [*map(ValueType.parse, ["Tensor"] * len(outputs) or texts)]
         self.allows_direct_route = (
             all(kind.base for kind in (*self.results, *(each.type for each in kernel)))
+            # The dispatcher hands these on as numbers.
+            and not any(kind.base in _ENUMERATIONS for kind in self.results)
+            and not any(each.type.base in _ENUMERATIONS and each.type.is_list for each in kernel)
             and all(result.alias_info is None for result in schema.returns)
             and len(self.results) == (len(outputs) or len(schema.returns))
             and len(kernel) <= 128

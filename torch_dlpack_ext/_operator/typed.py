@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import inspect
+import json
+import math
 import operator
 import re
-import typing
 from collections.abc import Callable
+from inspect import Parameter, Signature
 from typing import Any
 
 import torch
-from torch._library.infer_schema import infer_schema
 
 # What spell_tensor() in dlx/typed_signature.h writes.
 _TENSOR = re.compile(
     r"typing\.Annotated\[typing\.Any, '(mutated )?(?:strided )?([\w|]+)\[(.*?)\]'\]"
 )
 _SIZE = re.compile(r"typing\.Annotated\[int, '(\w)'\]")
-_SCALARS = {"int": int, "float": float, "bool": bool, "str": str}
+_SCALARS = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str", "None": "()"}
 _SEQUENCE = re.compile(r"(?:collections\.abc\.Sequence|list)\[(.*)\]")
 
 
@@ -41,24 +41,29 @@ class _Tensor:
         return getattr(torch, self.dtypes[variant % len(self.dtypes)], None)
 
 
-def _python_type(node: ast.expr) -> Any:
-    """As torch's infer_schema takes it on every version. Raises KeyError for any other."""
+def _schema_type(node: ast.expr) -> str:
     text = ast.unparse(node)
     if isinstance(node, ast.BinOp) and ast.unparse(node.right) == "None":
-        return typing.Optional[_python_type(node.left)]  # noqa: UP045
+        return f"{_schema_type(node.left)}?"
     if isinstance(node, ast.Subscript) and text.startswith("tuple["):
-        return typing.Tuple[tuple(map(_python_type, getattr(node.slice, "elts", [node.slice])))]  # noqa: UP006
+        return f"({', '.join(map(_schema_type, getattr(node.slice, 'elts', [node.slice])))})"
     if isinstance(node, ast.Subscript) and _SEQUENCE.fullmatch(text):
-        return typing.Sequence[_python_type(node.slice)]  # type: ignore[misc]
-    if text == "None":
-        return None
-    return (
-        torch.Tensor
-        if _TENSOR.fullmatch(text)
-        else int
-        if _SIZE.fullmatch(text)
-        else _SCALARS[text]
-    )
+        return f"{_schema_type(node.slice)}[]"
+    if _TENSOR.fullmatch(text) or _SIZE.fullmatch(text):
+        return "Tensor" if _TENSOR.fullmatch(text) else "SymInt"
+    if text not in _SCALARS:
+        raise ValueError(f"a schema lacks the type {text}; use int, float, bool, str or a list")
+    return _SCALARS[text]
+
+
+def _schema_default(name: str, value: object) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_schema_default(name, item) for item in value)}]"
+    if isinstance(value, str) and value.isascii() and value.isprintable():
+        return json.dumps(value)
+    if value is None or (isinstance(value, int | float) and math.isfinite(value)):
+        return repr(value)
+    raise ValueError(f"a schema cannot hold the default of {name}; make it None, or remove it")
 
 
 def is_typed(function: object) -> bool:
@@ -69,67 +74,68 @@ def is_typed(function: object) -> bool:
 class TypedKernel:
     def __init__(self, function: Any) -> None:
         self._name = function.__name__
-        if len(function.__nb_signature__) > 1:
-            raise ValueError(
-                f"{self._name} has several overloads, and an operator has one schema; "
-                "give schema= and mutates_args=, or join them with dlx::variants()"
-            )
-        ((text, _, defaults),) = function.__nb_signature__
-        # nanobind puts a backslash and an index in place of each default.
-        text = re.sub(r"\\=?(\d+)", r"\1", text)
-        definition = typing.cast(ast.FunctionDef, ast.parse(f"{text}: ...").body[0])
-        assert definition.returns is not None
         self._annotations: dict[str, str] = {}
-        self._outputs = _Tensor.find_all(ast.unparse(definition.returns))
+        self._inputs: dict[str, _Tensor] = {}
         try:
-            self._signature = self._read_signature(definition.args, definition.returns, defaults)
-        except KeyError as error:
-            raise ValueError(
-                f"{self._name} has the type {error}, which a schema lacks; "
-                "use int, float, bool, str or a list of numbers there"
-            ) from None
-        self._inputs = {
-            name: tensor
-            for name, annotation in self._annotations.items()
-            for tensor in _Tensor.find_all(annotation)
-        }
+            self._read(*function.__nb_signature__)
+        except ValueError as error:
+            raise ValueError(f"{self._name} cannot be an operator as it is: {error}") from None
         self.mutated = tuple(name for name, tensor in self._inputs.items() if tensor.is_mutated)
+
+    def _read(self, overload: tuple[str, object, Any], *others: object) -> None:
+        if others:
+            raise ValueError("it has several overloads; join them with dlx::variants()")
+        text, _, given_defaults = overload
+        # nanobind writes a backslash and an index for each default. With "=" it is only its text.
+        defaults = [... if f"\\={at}" in text else v for at, v in enumerate(given_defaults or ())]
+        try:
+            definition = ast.parse(re.sub(r"\\=?(\d+)", r"\1", text) + ": ...").body[0]
+        except SyntaxError:
+            raise ValueError("a name in it is not valid in Python; rename that") from None
+        assert isinstance(definition, ast.FunctionDef) and definition.returns is not None
+        given, returns = definition.args, definition.returns
+        indices = [
+            *[None] * (len(given.args) - len(given.defaults)),
+            *given.defaults,
+            *given.kw_defaults,
+        ]
+        parameters, texts = [], []
+        for argument, index in zip([*given.args, *given.kwonlyargs], indices, strict=True):
+            by_keyword = argument in given.kwonlyargs
+            kind = Parameter.KEYWORD_ONLY if by_keyword else Parameter.POSITIONAL_OR_KEYWORD
+            default = defaults[ast.literal_eval(index)] if index else Parameter.empty
+            parameters.append(Parameter(argument.arg, kind, default=default))
+            texts.append(self._read_parameter(argument, default))
+        if given.kwonlyargs:
+            texts.insert(len(given.args), "*")
+        self._signature = Signature(parameters)
+        self._outputs = _Tensor.find_all(ast.unparse(returns))
+        self.schema = f"({', '.join(texts)}) -> {_schema_type(returns)}"
         # A number that the kernel returns is not known without running it.
-        self.has_fake = bool(self._outputs) or self._signature.return_annotation is None
+        self.has_fake = bool(self._outputs) or ast.unparse(returns) == "None"
 
-    def _read_signature(
-        self, given: ast.arguments, returns: ast.expr, defaults: Any
-    ) -> inspect.Signature:
-        positional = [None] * (len(given.args) - len(given.defaults)) + given.defaults
-        parameters = []
-        for kind, arguments, indices in (
-            (inspect.Parameter.POSITIONAL_OR_KEYWORD, given.args, positional),
-            (inspect.Parameter.KEYWORD_ONLY, given.kwonlyargs, given.kw_defaults),
-        ):
-            for argument, index in zip(arguments, indices, strict=True):
-                assert argument.annotation is not None
-                self._annotations[argument.arg] = ast.unparse(argument.annotation)
-                annotation = _python_type(argument.annotation)
-                default = defaults[ast.literal_eval(index)] if index else inspect.Parameter.empty
-                parameters.append(
-                    inspect.Parameter(argument.arg, kind, default=default, annotation=annotation)
-                )
-        return inspect.Signature(parameters, return_annotation=_python_type(returns))
-
-    def schema(self) -> str:
-        def prototype() -> None:
-            pass
-
-        prototype.__signature__ = self._signature  # type: ignore[attr-defined]
-        return infer_schema(prototype, mutates_args=self.mutated)
+    def _read_parameter(self, argument: ast.arg, default: object) -> str:
+        """Returns its text in the schema."""
+        assert argument.annotation is not None
+        name, kind = argument.arg, _schema_type(argument.annotation)
+        self._annotations[name] = ast.unparse(argument.annotation)
+        for tensor in _Tensor.find_all(self._annotations[name]):
+            if tensor.is_mutated:
+                kind = kind.replace("Tensor", f"Tensor(a{len(self._inputs)}!)")
+            self._inputs[name] = tensor
+        suffix = "" if default is Parameter.empty else f"={_schema_default(name, default)}"
+        return f"{kind} {name}{suffix}"
 
     def fake(self, *args: Any, **kwargs: Any) -> Any:
-        """Refuses the dtypes and sizes that the kernel would."""
+        """Refuses the dtypes, sizes and mixed devices that the kernel would."""
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         tensors = {n: bound.arguments[n] for n in self._inputs if bound.arguments[n] is not None}
         variant, sizes = self._choose_variant(tensors), self._match_sizes(bound.arguments)
-        device = next(iter(tensors.values())).device
+        device, *others = {tensor.device for tensor in tensors.values()}
+        if others:
+            places = ", ".join(f"{name} is on {each.device}" for name, each in tensors.items())
+            raise ValueError(f"{self._name}(): {places}; move them to one device")
         results = tuple(
             torch.empty(
                 [
@@ -188,7 +194,7 @@ class TypedKernel:
                 expected = [int(axis)] if axis.isdigit() else known.setdefault(axis, sizes)
                 conditions += [len(sizes) == len(expected), *map(operator.eq, sizes, expected)]
         for condition in conditions:
-            torch._check_value(condition, message)
+            torch._check_value(condition, message)  # type: ignore[no-untyped-call]
 
 
 def without_a_table(function: Callable[..., Any]) -> Callable[..., Any]:

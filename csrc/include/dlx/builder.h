@@ -81,9 +81,14 @@ class Builder {
   // Everything as in `view`, with copies of its shape and strides.
   Builder& like(const View& view) {
     check_length("shape", view.rank());
+    const auto earlier_strides = tensor().strides;
     tensor() = view.raw();
-    block().complete_strides();
-    block().copy_extents();
+    if (view.raw().strides != nullptr) {
+      block().copy_extents();
+    } else {
+      shape(view.shape());
+      tensor().strides = earlier_strides;
+    }
     return flags(view.flags() & ~kCopied);
   }
 

@@ -26,9 +26,13 @@ using IfTemporary =
 
 }  // namespace detail
 
+#ifdef DLX_NO_DANGLING_WARNINGS
+#define DLX_DANGLES
+#else
 #define DLX_DANGLES \
   [[deprecated(     \
       "this outlives the temporary that owns it; keep the Tensor or Borrow in a variable")]]
+#endif
 
 // A borrowed run of sizes or strides.
 class Extents {
