@@ -268,14 +268,15 @@ def assert_compiles_as_on_stock(name):
         return torch.compile(function, backend="eager")(torch.arange(3.0)).tolist()
 
     try:
-        assert compiled() == expected
-    except torch._dynamo.exc.TorchDynamoException as error:
+        result = compiled()
+    except Exception as error:
         torch_dlpack_ext.uninstall()
         try:
             compiled()
         except type(error):
             pytest.skip("this Dynamo cannot trace torch's own method either")
         raise
+    assert result == expected
 
 
 @pytest.mark.filterwarnings("ignore")

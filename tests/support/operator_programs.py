@@ -282,8 +282,13 @@ def with_backward(call, _):
 
 
 def excluding(key):
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-    return under(lambda: torch._C._ExcludeDispatchKeyGuard(keys))
+    def guard():
+        excluded = torch._C._dispatch_tls_local_exclude_set().add(
+            getattr(torch._C.DispatchKey, key)
+        )
+        return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+    return under(guard)
 
 
 CONTEXTS = {
