@@ -129,7 +129,7 @@ DLX_NOINLINE py::Ref delegate(const MethodCall& call, const TorchRequest& reques
 
 // Where torch's own capsules do, the last axes get the stride 1 if they have one element. Some
 // consumers know a contiguous array by that.
-void rewrite_unused_strides(const DLTensor& exported) {
+[[maybe_unused]] void rewrite_unused_strides(const DLTensor& exported) {
   for (int32_t axis = exported.ndim - 1; axis >= 0 && exported.shape[axis] < 2; --axis) {
     const_cast<int64_t*>(exported.strides)[axis] = 1;  // const in some copies of the header
   }

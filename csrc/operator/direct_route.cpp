@@ -143,7 +143,8 @@ DLX_NOINLINE py::Ref DirectRoute::run_with_outputs(const Backend& backend, PyObj
   return tuple;
 }
 
-DLX_NOINLINE py::Ref DirectRoute::check_result(py::Ref result, PyObject* const* values) const {
+DLX_NOINLINE py::Ref DirectRoute::check_result(const py::Ref& result,
+                                               PyObject* const* values) const {
   c10::SmallVector<const c10::StorageImpl*, 16> storages;
   const auto remember = [&](const c10::TensorImpl& impl) { storages.push_back(storage_of(impl)); };
   for (size_t at = 0; at < signature_.parameters.size(); ++at) each_tensor(values[at], remember);
@@ -212,10 +213,12 @@ py::Ref DirectRoute::call(PyObject* const* args, size_t count, PyObject* keyword
                                             ? c10::autograd_dispatch_keyset_with_ADInplaceOrView
                                         : guard.passes_autograd() ? c10::autograd_dispatch_keyset
                                                                   : c10::DispatchKeySet());
+  std::optional<c10::NoGradGuard> no_grad;
+  if (compat::kRunsKernelsWithoutGrad && guard.passes_autograd()) no_grad.emplace();
   if (!signature_.outputs.empty()) return run_with_outputs(*backend, values, guard.gpu());
   py::Ref result = run(*backend, values, guard.gpu());
   if (result.get() == Py_None && signature_.results.empty()) return result;
-  return check_result(std::move(result), values);
+  return check_result(result, values);
 }
 
 }  // namespace torch_dlpack_ext::op

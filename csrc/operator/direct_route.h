@@ -35,7 +35,7 @@ class DirectRoute {
 
   dlx::python::Ref run(const Backend& backend, PyObject* const* values, int gpu) const;
   dlx::python::Ref run_with_outputs(const Backend& backend, PyObject* const* values, int gpu) const;
-  dlx::python::Ref check_result(dlx::python::Ref result, PyObject* const* values) const;
+  dlx::python::Ref check_result(const dlx::python::Ref& result, PyObject* const* values) const;
 
   Signature signature_;
   std::optional<Backend> cpu_;

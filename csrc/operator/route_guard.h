@@ -25,7 +25,8 @@ DLX_NOINLINE inline bool has_dynamo_callback() {
   using dlx::python::checked;
   static std::atomic<PyObject*> getter{nullptr};
   if (getter.load() == nullptr) {
-    const auto frames = checked(PyImport_ImportModule("torch._C._dynamo.eval_frame"));
+    const auto frames = attribute(
+        attribute(checked(PyImport_ImportModule("torch._C")).get(), "_dynamo").get(), "eval_frame");
     auto found = dlx::python::optional_attribute(frames.get(), "get_eval_frame_callback");
     getter = found ? found.release() : Py_None;
   }

@@ -89,6 +89,7 @@ class TensorObject {
     return &header_;
   }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): our own export has the right version
   static void destroy(void* header, int what_died) noexcept {
     TensorObject* self = around(header);
     if ((what_died & ffi::Object::kLastStrongDied) != 0) {

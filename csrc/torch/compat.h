@@ -52,6 +52,9 @@ inline constexpr bool kNoStreamIsTheDefault = TORCH_AT_LEAST(2, 9);
 // Whether a custom operator fails when it mutates an inference tensor outside inference mode.
 inline constexpr bool kRefusesInferenceWrites = !TORCH_AT_LEAST(2, 5);
 
+// Whether a custom operator's kernel always runs inside an autograd.Function, so without grad mode.
+inline constexpr bool kRunsKernelsWithoutGrad = !TORCH_AT_LEAST(2, 5);
+
 // By value, because the method is not const in torch 2.4.
 DLX_INLINE uint64_t bits_of(c10::DispatchKeySet keys) noexcept { return keys.raw_repr(); }
 

@@ -20,6 +20,7 @@ char awaiting_owner;
 
 template <class Managed>
 void delete_imported(void* managed) {
+  // NOLINTNEXTLINE(bugprone-exception-escape): the version was checked at the import
   release_flat([](void* owner) noexcept { dlx::Tensor::adopt(static_cast<Managed*>(owner)); },
                managed);
 }

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import DTYPES, SANITIZED, bytes_of, capsule_of, kit_example, same_storage
-from support.special import CONTEXTS, Unwrapping, Wrapper, conjugated, negated, shrunk
+from support.special import CONTEXTS, SHRUNK_ERROR, Unwrapping, Wrapper, conjugated, negated, shrunk
 from support.strategies import SEEDED
 from torch_dlpack_ext import from_dlpack, to_dlpack
 from torch_dlpack_ext.conformance._raw import COPIED, CUDA, READ_ONLY, Foreign
@@ -158,9 +158,10 @@ def test_an_override_that_shows_the_tensors_own_memory_gets_our_checks_and_hold(
     source = torch.arange(3.0)
     assert same_storage(from_dlpack(source.as_subclass(Watching)), source)
     assert Watching.seen.count("__dlpack__") == 1
-    for make, words in ((negated, "resolve_neg"), (lambda: shrunk(56), "56 bytes")):
-        with pytest.raises(BufferError, match=words):
-            from_dlpack(make().as_subclass(Watching))
+    with pytest.raises(BufferError, match="resolve_neg"):
+        from_dlpack(negated().as_subclass(Watching))
+    with pytest.raises(SHRUNK_ERROR, match="56"):
+        from_dlpack(shrunk(56).as_subclass(Watching))
     assert from_dlpack(negated().as_subclass(Watching), copy=True).tolist() == [-2]
 
 

@@ -14,7 +14,16 @@ from hypothesis import strategies as st
 
 import torch_dlpack_ext
 from support import ALL_DTYPES, ATEN_DTYPES, bytes_of, needs_torch, numbered, run_python
-from support.special import CONTEXTS, Subclass, Unwrapping, conjugated, negated, shrunk, wrapper
+from support.special import (
+    CONTEXTS,
+    SHRUNK_ERROR,
+    Subclass,
+    Unwrapping,
+    conjugated,
+    negated,
+    shrunk,
+    wrapper,
+)
 from support.strategies import SEEDED, views
 from torch_dlpack_ext.conformance._raw import READ_ONLY, open_capsule
 
@@ -198,9 +207,13 @@ def test_one_element_has_the_stride_that_stock_torch_gives_it():
 
 @pytest.mark.parametrize("module", [torch, torch.utils.dlpack])
 def test_to_dlpack_is_covered_and_restored(module):
-    for make in (negated, conjugated, lambda: shrunk(0)):
-        with pytest.raises(BufferError):
-            module.to_dlpack(make())
+    for tensor, kind in (
+        (negated(), BufferError),
+        (conjugated(), BufferError),
+        (shrunk(0), SHRUNK_ERROR),
+    ):
+        with pytest.raises(kind):
+            module.to_dlpack(tensor)
     parameter = torch.nn.Parameter(torch.ones(2))
     assert torch.from_dlpack(module.to_dlpack(parameter)).data_ptr() == parameter.data_ptr()
     with pytest.raises((TypeError, RuntimeError)):

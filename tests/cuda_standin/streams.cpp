@@ -10,7 +10,10 @@ struct CUgraphExec_st {
 namespace {
 
 // The host may not wait for a stream, or ask about it, while it is being captured.
-bool spoils(CUgraph_st* capture) { return capture != nullptr && (capture->invalidated = true); }
+bool spoils(CUgraph_st* capture) {
+  if (capture != nullptr) capture->invalidated = true;
+  return capture != nullptr;
+}
 
 }  // namespace
 

@@ -56,7 +56,7 @@ INTENDED = {
         d.source in NO_MEMORY and d.step == "start" and d.refused and d.shares
     ),
     "Kind of refusal": lambda d: (
-        d.refused and d.source in ("meta", "sparse") and d.stock is not None
+        d.refused and d.source in ("meta", "sparse", "parameter") and d.stock is not None
     ),
     "Changed source": lambda d: (
         d.after("source.data = result", "transpose source")

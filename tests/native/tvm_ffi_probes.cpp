@@ -44,9 +44,9 @@ ffi::Tensor device_copy(ffi::TensorView in) {
 
 // Owning parameters, which outlive the call.
 ffi::Array<ffi::Tensor> kept;
-void keep(ffi::Tensor tensor, const ffi::Array<ffi::Tensor>& others) {
+void keep(const ffi::Tensor& tensor, const ffi::Array<ffi::Tensor>& others) {
   kept = others;
-  kept.push_back(std::move(tensor));
+  kept.push_back(tensor);
 }
 ffi::Array<ffi::Tensor> take_kept() { return std::exchange(kept, {}); }
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from support import needs_torch
 from support.operators import define, is_direct
 
 
@@ -40,6 +41,7 @@ def test_an_undeclared_write_between_the_elements_of_a_mutated_argument(route):
         route(adding())(out, x, [], 1)
 
 
+@needs_torch("2.9")
 @pytest.mark.filterwarnings("ignore")
 def test_calls_that_cannot_be_held_against_the_fake():
     operator = define(lambda x: x * 2, schema="(Tensor x) -> Tensor")

@@ -4,8 +4,8 @@ import copy
 import gc
 import sys
 import threading
+import typing
 import weakref
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -28,7 +28,7 @@ def double(x: Tensor) -> Tensor:
 
 
 def test_a_plain_call_runs_only_the_kernel_and_bumps_the_version():
-    def nothing(out: Tensor, outs: Sequence[Tensor], x: Tensor) -> None:
+    def nothing(out: Tensor, outs: typing.Sequence[Tensor], x: Tensor) -> None:
         pass
 
     operator, (out, item, x) = (
@@ -154,6 +154,7 @@ def test_enumerations_that_the_dispatcher_makes_numbers_of():
     assert operator(X) == through_dispatcher(operator)(X)
 
 
+@needs_torch("2.9")
 @pytest.mark.filterwarnings("ignore")
 def test_a_sparse_tensor_in_a_dual_level():
     with torch.autograd.forward_ad.dual_level():

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
+from support import needs_torch
 from support.operator_programs import CONTEXTS, Definition, observe
 from support.operators import define, is_direct
 from torch_dlpack_ext import custom_op
@@ -18,6 +19,8 @@ OPERATORS, CALLS = 40, 5
 
 @pytest.mark.parametrize("context", CONTEXTS)
 def test_a_call_is_what_torchs_would_be(context):
+    if torch.__version__ < "2.5" and context in ("grad", "skipped frame"):
+        pytest.skip("torch's own operator fails there")
     state, succeeded = types.SimpleNamespace(), 0
     operators_count, calls = (8, 2) if context == "skipped frame" else (OPERATORS, CALLS)
     for number in range(operators_count):
@@ -38,6 +41,7 @@ def test_a_call_is_what_torchs_would_be(context):
     assert succeeded > operators_count * calls / 5 or context in ("another kernel", "no backend")
 
 
+@needs_torch("2.5")
 @pytest.mark.parametrize("caller", ["operator", "overload", "packet", "jvp", "jvp of vmap"])
 def test_a_tangent_raises_where_torch_drops_it(caller):
     def double(x: torch.Tensor) -> torch.Tensor:

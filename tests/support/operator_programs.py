@@ -281,14 +281,11 @@ def with_backward(call, _):
     return result
 
 
-def excluding(key):
-    def guard():
-        excluded = torch._C._dispatch_tls_local_exclude_set().add(
-            getattr(torch._C.DispatchKey, key)
-        )
-        return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
-
-    return under(guard)
+def keys_restored(*excluded):
+    keys = torch._C._dispatch_tls_local_exclude_set()
+    for key in excluded:
+        keys = keys | torch._C.DispatchKeySet(key)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys)
 
 
 CONTEXTS = {
@@ -299,7 +296,7 @@ CONTEXTS = {
     "dual level": under(forward_ad.dual_level),
     "below autograd": under(torch._C._AutoDispatchBelowAutograd),
     "no versions": under(torch._C._AutoDispatchBelowADInplaceOrView),
-    "no backend": excluding("Dense"),
+    "no backend": under(lambda: keys_restored(torch._C.DispatchKey.Dense)),
     "function mode": watched_by(torch.overrides.TorchFunctionMode, "__torch_function__"),
     "dispatch mode": watched_by(TorchDispatchMode, "__torch_dispatch__"),
     "profiler": profiled,
@@ -321,7 +318,8 @@ def observe(operator, state, context, args, kwargs):
     state.log = []
     if context == "skipped frame":
         call = torch.compiler.disable(call, recursive=False)
-    with warnings.catch_warnings():
+    # A traceback can keep one of torch's guards, which then restores the keys too late.
+    with warnings.catch_warnings(), keys_restored():
         warnings.simplefilter("ignore")
         try:
             result = tree_map(describe, CONTEXTS[context](call, operator))

@@ -53,6 +53,10 @@ def wrapper(*shape):
     return torch.Tensor._make_wrapper_subclass(Wrapper, shape)
 
 
+# Before 2.9, torch's own __dlpack__ refuses a shrunk storage, and its error stands.
+SHRUNK_ERROR = BufferError if torch.__version__ >= "2.9" else RuntimeError
+
+
 def shrunk(size):
     view = torch.ones(4, 6)[2]
     view.untyped_storage().resize_(size)

@@ -73,6 +73,8 @@ def test_a_bare_tensor_is_freed_without_the_collector(trip, cycle, dress):
 
 @pytest.mark.parametrize("importer", [torch.from_dlpack, from_dlpack])
 def test_a_bare_tensor_in_a_cycle_through_another_library_is_collected(importer):
+    if importer is torch.from_dlpack and torch.__version__ < "2.9":
+        pytest.skip("NumPy takes a legacy capsule as read-only, which this torch cannot import")
     torch_dlpack_ext.install(protocol=True)
     tensor, memory = on_buffer()
     tensor.data = importer(np.from_dlpack(tensor))

@@ -130,7 +130,7 @@ MALFORMED = {
     "zero lanes": ({"dtype": (2, 32, 0)}, "has no size"),
     "lanes": ({"dtype": (2, 32, 4)}, "float32 x4"),
     "packed int4": ({"dtype": (0, 4, 1)}, "int4"),
-    "padded fp4": ({"dtype": (17, 4, 2), "flags": _raw.PADDED}, "code 17"),
+    "padded fp4": ({"dtype": (17, 4, 2), "flags": _raw.PADDED}, "float4_e2m1fn"),
     "unknown device": ({"device": (99, 0)}, "no device device type 99"),
     "vulkan": ({"device": (7, 0)}, "no device"),
     "absent gpu": ({"device": (_raw.CUDA, 100)}, "no device cuda:100"),

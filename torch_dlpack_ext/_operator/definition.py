@@ -58,7 +58,8 @@ class CustomOp(custom_ops.CustomOpDef):
         self._registered_call = self._opoverload._op
         self._kernels: dict[str | None, Kernel] = {}
         self._first_kernel = Kernel(function, signature, self._renew_route)
-        self._refuse_tangents()
+        if torch.__version__ >= "2.5":  # before, torch refuses them itself
+            self._refuse_tangents()
         self._register(device_types, self._first_kernel)
         if signature.outputs:
             self.register_fake(signature.fake)

@@ -14,6 +14,7 @@
 
 DLX_BEGIN_NAMESPACE
 namespace detail {
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): that is how it works
 
 // The kit's own templates take one by name, through std::size() and its like. Compilers do not warn
 // inside those.
@@ -63,6 +64,7 @@ struct TemporaryView : Base, DiesWithStatement {
   DLX_UNLESS_KEPT(is_contiguous)
 };
 
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 }  // namespace detail
 DLX_END_NAMESPACE
 

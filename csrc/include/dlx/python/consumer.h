@@ -115,6 +115,7 @@ class Borrow : public View, detail::DiesWithStatement {
     fill(object, table, requirements, Stream::current(table), true);
   }
 
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method)
   Extents shape() const& noexcept { return View::shape(); }
   Extents strides() const& noexcept { return View::strides(); }
   // These die with a temporary Borrow, so keeping one draws a warning.
@@ -124,6 +125,7 @@ class Borrow : public View, detail::DiesWithStatement {
   detail::TemporaryExtents strides() const&& noexcept {
     return detail::TemporaryExtents(View::strides());
   }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
  private:
   friend class Call;
