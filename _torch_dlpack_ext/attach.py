@@ -6,30 +6,45 @@ import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
-from . import library, settings, tables
+from . import tables
 from .tables import LEGACY_NAME, STANDARD_NAME
 
 if TYPE_CHECKING:
     from ._native import Native
 
 _ABSENT = object()
-# For each attribute that we changed, by its owner and name: what it was, and what we made it.
-_changes: dict[tuple[object, str], tuple[object, object]] = {}
 
 
 def _current(owner: object, name: str) -> Any:
     return vars(owner).get(name, _ABSENT)
 
 
-def _is_as_we_left_it(owner: object, name: str) -> bool:
-    change = _changes.get((owner, name))
-    return change is not None and _current(owner, name) is change[1]
+class Patches:
+    """The attributes that we changed."""
 
+    def __init__(self) -> None:
+        # By owner and name: what it was, and what we made it.
+        self._changes: dict[tuple[object, str], tuple[object, object]] = {}
 
-def _replace(owner: object, name: str, value: object) -> None:
-    before = _changes[owner, name][0] if _is_as_we_left_it(owner, name) else _current(owner, name)
-    setattr(owner, name, value)
-    _changes[owner, name] = (before, value)
+    def is_in_place(self, owner: object, name: str) -> bool:
+        change = self._changes.get((owner, name))
+        return change is not None and _current(owner, name) is change[1]
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        is_ours = self.is_in_place(owner, name)
+        before = self._changes[owner, name][0] if is_ours else _current(owner, name)
+        setattr(owner, name, value)
+        self._changes[owner, name] = (before, value)
+
+    def undo(self) -> None:
+        for (owner, name), (before, _) in self._changes.items():
+            if not self.is_in_place(owner, name):
+                continue  # what someone else has set since then stays
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+        self._changes.clear()
 
 
 def torch_table() -> Any:
@@ -40,43 +55,43 @@ def torch_table() -> Any:
     return make() if make else None
 
 
-def owner_of(table: object) -> str | None:
+def owner_of(table: object, native: Native | None) -> str | None:
     """Whose a table attribute is: "torch_dlpack_ext", "torch", "other", or None for no table."""
     if table is None or table is _ABSENT:
         return None
     with contextlib.suppress(ValueError):
         address = tables.address_of(table)
-        if library.loaded is not None and address == library.loaded.table_address:
+        if native is not None and address == native.table_address:
             return "torch_dlpack_ext"
         if (own := torch_table()) is not None and address == tables.address_of(own):
             return "torch"
     return "other"
 
 
-def _attach_table(native: Native | None, force: bool) -> None:
+def replace_table(patches: Patches, native: Native | None, force: bool) -> None:
     from torch import Tensor
 
     standard, legacy = _current(Tensor, STANDARD_NAME), _current(Tensor, LEGACY_NAME)
-    owners = owner_of(standard), owner_of(legacy)
+    owners = owner_of(standard, native), owner_of(legacy, native)
     if native is not None and (force or "other" not in owners):
-        _replace(Tensor, STANDARD_NAME, native.table)
-        _replace(Tensor, LEGACY_NAME, native.table_address)
+        patches.replace(Tensor, STANDARD_NAME, native.table)
+        patches.replace(Tensor, LEGACY_NAME, native.table_address)
         return
     # The table stays, but under the standard name and as a capsule, where all consumers look.
     legacy_leads = owners[0] is None or owners == ("torch", "other")
     table = legacy if legacy_leads else standard
     if legacy_leads or isinstance(table, int):
         with contextlib.suppress(ValueError):
-            _replace(Tensor, STANDARD_NAME, tables.as_capsule(tables.address_of(table)))
+            patches.replace(Tensor, STANDARD_NAME, tables.as_capsule(tables.address_of(table)))
 
 
-def _attach_methods(native: Native, force: bool) -> None:
+def replace_methods(patches: Patches, native: Native, force: bool) -> None:
     from torch import Tensor
 
     for name in ("__dlpack__", "__dlpack_device__"):
         original = _current(Tensor, name)
         is_stock = getattr(original, "__globals__", {}).get("__name__") == "torch._tensor"
-        if _is_as_we_left_it(Tensor, name) or not (is_stock or force):
+        if patches.is_in_place(Tensor, name) or not (is_stock or force):
             continue
         if name == "__dlpack__":
             import inspect
@@ -86,10 +101,10 @@ def _attach_methods(native: Native, force: bool) -> None:
             method = native.dlpack_method(original, parameters, stream)
         else:
             method = native.dlpack_device_method(original)
-        _replace(Tensor, name, functools.update_wrapper(method, original))
+        patches.replace(Tensor, name, functools.update_wrapper(method, original))
 
 
-def _attach_to_dlpack(native: Native, force: bool) -> None:
+def replace_to_dlpack(patches: Patches, native: Native, force: bool) -> None:
     """nanobind calls this function when __dlpack__ has refused."""
     import torch
     import torch.utils.dlpack
@@ -97,43 +112,13 @@ def _attach_to_dlpack(native: Native, force: bool) -> None:
     function = None
     for module in (torch.utils.dlpack, torch):
         original = _current(module, "to_dlpack")
-        if _is_as_we_left_it(module, "to_dlpack") or not (original is torch._C._to_dlpack or force):
+        if patches.is_in_place(module, "to_dlpack") or not (
+            original is torch._C._to_dlpack or force
+        ):
             continue
         if function is None or function.__wrapped__ is not original:
             function = functools.update_wrapper(
                 native.legacy_to_dlpack_function(original), original
             )
             function.__module__, function.__qualname__ = module.__name__, "to_dlpack"  # for pickle
-        _replace(module, "to_dlpack", function)
-
-
-def has_native_methods() -> bool:
-    from torch import Tensor
-
-    return _is_as_we_left_it(Tensor, "__dlpack__")
-
-
-def install(*, force: bool = False, protocol: bool = False, build: bool = True) -> None:
-    """Leaves the reason in library.failure where the library cannot be had."""
-    if settings.is_set("DISABLE"):
-        return
-    native = None
-    with contextlib.suppress(library.UnavailableError):
-        native = library.obtain(build=build)
-    with library.lock:
-        _attach_table(native, force)
-        if native is not None and (protocol or settings.is_set("PROTOCOL")):
-            _attach_methods(native, force)
-            _attach_to_dlpack(native, force)
-
-
-def uninstall() -> None:
-    with library.lock:
-        for (owner, name), (before, _) in _changes.items():
-            if not _is_as_we_left_it(owner, name):
-                continue  # what someone else has set since then stays
-            if before is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, before)
-        _changes.clear()
+        patches.replace(module, "to_dlpack", function)

@@ -1,44 +1,25 @@
-"""Building into the cache: once for all processes, and not again after a failure."""
-
-from __future__ import annotations
+"""Building into the cache: once for all of a user's processes, and not again after a failure."""
 
 import contextlib
+import dataclasses
 import errno
-import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from . import fingerprint, settings
-from .file_lock import exclusive
-from .library import UnavailableError
+import filelock
 
-if TYPE_CHECKING:
-    from ._native import Native
+from . import failure, settings
+from .failure import RUN_BUILD, UnavailableError
 
 _TIME_LIMIT_S = 900
-_THEN_BUILD = f"then run `{settings.BUILD_COMMAND}`"
-_OTHER_CACHE = f"set TORCH_DLPACK_EXT_CACHE_DIR to a writable folder with free space, {_THEN_BUILD}"
-# What the log says, the cause, the remedy.
-_DIAGNOSES = (
-    (r"No space left|quota exceeded", "the disk is full", "free some space"),
-    (
-        r"no C\+\+ compiler|cc1plus.*No such file|Visual C\+\+ .* is required",
-        "there is no C++ compiler",
-        "install one (Debian: g++) or name it in CXX",
-    ),
-    (
-        r"Python\.h.*(No such file|not found)",
-        "Python's headers are missing",
-        "install them (Debian: python3-dev)",
-    ),
-    (r"Killed signal|: Killed|memory exhausted", "the compiler ran out of memory", "free some"),
-    (r"No module named 'setuptools'", "setuptools is missing", "install it"),
+# The lock only saves work, so a holder that was stopped delays the others by no more than this.
+_PATIENCE_S = 180
+_OTHER_CACHE = (
+    f"set TORCH_DLPACK_EXT_CACHE_DIR to a writable folder with free space, then {RUN_BUILD}"
 )
 
 
@@ -47,18 +28,6 @@ def _announce(message: str) -> None:
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stderr.write(f"torch_dlpack_ext: {message}\n")
         sys.stderr.flush()
-
-
-def _diagnose(log: Path, exit_code: int) -> UnavailableError:
-    text = log.read_text(encoding="utf-8", errors="replace")
-    lines = [line.strip() for line in text.splitlines() if re.search(r"(?i)error:", line)]
-    detail = lines[0][:200] if lines else f"exit code {exit_code}"
-    cause, remedy = f"the build failed ({detail})", "mend what the log reports"
-    for pattern, known_cause, known_remedy in _DIAGNOSES:
-        if re.search(pattern, text):
-            cause, remedy = known_cause, known_remedy
-            break
-    return UnavailableError(f"{cause}; the compiler's log is {log}", f"{remedy}, {_THEN_BUILD}")
 
 
 def _search_path() -> str:
@@ -71,79 +40,91 @@ def _search_path() -> str:
     return os.pathsep.join([first, *rest, ours] if is_needed else [*rest, ours, first])
 
 
-def _compile(cache: Path, key: str, log: Path) -> int:
-    """In a child, so that setuptools, its output and any crash stay out of the user's process."""
-    if not sys.executable:
-        raise UnavailableError("this Python is embedded", f"run `{settings.BUILD_COMMAND}` ahead")
-    environment = {**os.environ, "PYTHONPATH": _search_path(), "LC_MESSAGES": "C"}
-    command = [sys.executable, "-m", f"{__package__}.compile", str(cache), "--key", key]
-    # Empty, as Python imports from it; private, as hosts without a common lock each write a log.
-    with tempfile.TemporaryDirectory(dir=cache, prefix=settings.SCRATCH_PREFIX) as private:
-        private_log = Path(private, "log")
+@dataclasses.dataclass(frozen=True)
+class Build:
+    cache: Path
+    key: str
+
+    @property
+    def log(self) -> Path:
+        return settings.build_log(self.cache, self.key)
+
+    def _compile(self) -> int:
+        """In a child, so that setuptools, its output and any crash stay out of this process."""
+        if not sys.executable:
+            raise UnavailableError("this Python is embedded", f"{RUN_BUILD} ahead")
+        environment = {**os.environ, "PYTHONPATH": _search_path(), "LC_MESSAGES": "C"}
+        command = [sys.executable, "-m", f"{__package__}.compile", str(self.cache)]
+        command += ["--key", self.key]
+        # Empty, as Python imports from it; private, as hosts with no common lock each write a log.
+        with tempfile.TemporaryDirectory(dir=self.cache, prefix=settings.SCRATCH_PREFIX) as private:
+            private_log = Path(private, "log")
+            try:
+                with private_log.open("wb", buffering=0) as output:
+                    output.write(f"{subprocess.list2cmdline(command)}\n".encode(errors="replace"))
+                    try:
+                        return subprocess.call(
+                            command,
+                            cwd=private,
+                            env=environment,
+                            stdin=subprocess.DEVNULL,
+                            stdout=output,
+                            stderr=output,
+                            timeout=_TIME_LIMIT_S,
+                        )
+                    except subprocess.TimeoutExpired:
+                        output.write(b"error: not finished after %d s\n" % _TIME_LIMIT_S)
+                        return 1
+            finally:
+                with contextlib.suppress(FileNotFoundError):
+                    os.replace(private_log, self.log)
+
+    def run(self, *, retry: bool) -> None:
+        """Puts a library into the cache, or raises UnavailableError."""
+        import torch
+
+        if not retry and (earlier := failure.recorded(self.log)):
+            raise earlier
+        version = torch.__version__
+        _announce(f"building the library for torch {version} in {self.cache} (needed once)")
+        exit_code = self._compile()
+        if exit_code == 0:
+            failure.record_beside(self.log).unlink(missing_ok=True)
+            return
+        error = failure.diagnose(self.log, exit_code)
+        # Being interrupted or killed says nothing about the next attempt.
+        if exit_code not in (-2, -9, -15):
+            with contextlib.suppress(OSError):
+                failure.record(error, self.log)
+        raise error.with_log(self.log)
+
+
+def _wait_for(lock: filelock.BaseFileLock) -> None:
+    """Returns without the lock after a long wait, and where the file system has no locks."""
+    with contextlib.suppress(OSError, NotImplementedError):
         try:
-            with private_log.open("wb", buffering=0) as output:
-                output.write(f"{subprocess.list2cmdline(command)}\n".encode(errors="replace"))
-                try:
-                    return subprocess.call(
-                        command,
-                        cwd=private,
-                        env=environment,
-                        stdin=subprocess.DEVNULL,
-                        stdout=output,
-                        stderr=output,
-                        timeout=_TIME_LIMIT_S,
-                    )
-                except subprocess.TimeoutExpired:
-                    output.write(b"error: not finished after %d s\n" % _TIME_LIMIT_S)
-                    return 1
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.replace(private_log, log)
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            _announce("waiting for another process's build")
+            lock.acquire(timeout=_PATIENCE_S)
 
 
-def recorded_failure(cache: Path, key: str) -> UnavailableError | None:
-    try:
-        cause, remedy = json.loads((cache / f"{key}.failed").read_bytes())
-    except (OSError, ValueError, TypeError):
-        return None
-    return UnavailableError(str(cause), str(remedy))
-
-
-def _build(cache: Path, key: str, search: Callable[[], Native | None]) -> Native:
-    import torch
-
-    _announce(f"building the library for torch {torch.__version__} in {cache} (needed once)")
-    log, record = cache / f"{key}.log", cache / f"{key}.failed"
-    exit_code = _compile(cache, key, log)
-    if native := search():
-        with contextlib.suppress(OSError):
-            record.unlink()
-        return native
-    failure = _diagnose(log, exit_code)
-    # Being interrupted or killed says nothing about the next attempt.
-    if exit_code not in (-2, -9, -15):
-        with contextlib.suppress(OSError):
-            record.write_text(json.dumps([failure.cause, failure.remedy]), encoding="utf-8")
-    raise failure
-
-
-def build_once(search: Callable[[], Native | None], *, retry: bool) -> Native:
-    """`search` loads what the cache holds by then, which may be another process's build."""
-    cache, key = settings.cache_dir(), fingerprint.key()
+@contextlib.contextmanager
+def exclusive_build(key: str) -> Iterator[Build]:
+    cache = settings.cache_dir()
     if cache is None:
         raise UnavailableError(
             "there is no home folder to build in, so no log either", _OTHER_CACHE
         )
+    build = Build(cache, key)
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with exclusive(
-            cache / f"{key}.lock", lambda: _announce("waiting for another process's build")
-        ):
-            if native := search():
-                return native
-            if not retry and (failure := recorded_failure(cache, key)):
-                raise failure
-            return _build(cache, key, search)
+        lock = filelock.FileLock(build.log.with_suffix(".lock"))
+        try:
+            _wait_for(lock)
+            yield build
+        finally:
+            lock.release()
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         problem = "the disk is full" if full else error.strerror

@@ -11,6 +11,8 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import fingerprint, store
@@ -18,6 +20,7 @@ from .settings import SCRATCH_PREFIX, SOURCE_DIR
 
 if sys.platform == "win32":
     _COMPILE_FLAGS = ["/O2", "/EHsc", "/DNOMINMAX"]
+    _JOBS = 1  # torch's wrapper of MSVC is not thread-safe
     _LINK_FLAGS = []
 else:
     # Vector copies of freshly written fields stall the processor.
@@ -25,21 +28,48 @@ else:
         "-O2",
         "-fno-tree-vectorize",
         "-g0",
+        "-pipe",
         "-fvisibility=hidden",
         "-fvisibility-inlines-hidden",
     ]
+    _JOBS = 2
     _LINK_FLAGS = []
 if sys.platform == "linux":
     _COMPILE_FLAGS += ["-fno-plt"]
     _LINK_FLAGS += ["-ldl"]
 
 
-def unity_source(key: str) -> str:
-    """All sources as one unit: torch's headers are parsed once, and calls inline across files."""
-    layers = ("torch", "operator", "module")
-    sources = [path for layer in layers for path in sorted(SOURCE_DIR.glob(f"{layer}/*.cpp"))]
+def _sources(*patterns: str) -> list[Path]:
+    found = (path for pattern in patterns for path in sorted(SOURCE_DIR.glob(pattern)))
+    return [path for path in found if not path.name.startswith(".")]
+
+
+def _units() -> dict[str, list[Path]]:
+    """Within a unit, torch's headers are parsed once and calls inline across files.
+
+    Only the operators need the dispatcher's headers, which take as long as the rest's own code.
+    """
+    operators = _sources("operator/*.cpp", "module/operator*.cpp")
+    table = [path for path in _sources("torch/*.cpp", "module/*.cpp") if path not in operators]
+    return {"table.cpp": table, "operators.cpp": operators}
+
+
+def unity_source(key: str, sources: Sequence[Path] = ()) -> str:
+    """The given sources, or else all, as one unit."""
+    sources = sources or _sources("torch/*.cpp", "operator/*.cpp", "module/*.cpp")
     includes = "".join(f'#include "{path.parent.name}/{path.name}"\n' for path in sources)
     return f'#define TORCH_DLPACK_EXT_KEY "{key}"\n{includes}'
+
+
+def _side_by_side(compile_all: Callable[..., list[str]]) -> Callable[..., list[str]]:
+    """setuptools compiles one extension's sources in turn."""
+
+    def compile_each(sources: list[str], **options: object) -> list[str]:
+        with ThreadPoolExecutor(_JOBS) as pool:
+            jobs = [pool.submit(compile_all, [source], **options) for source in sources]
+        return [path for job in jobs for path in job.result()]
+
+    return compile_each
 
 
 def _compile_here(key: str) -> Path:
@@ -52,10 +82,18 @@ def _compile_here(key: str) -> Path:
             raise SystemExit(f"error: no C++ compiler: {compiler} was not found")
         # As torch chooses, not the one that built Python. Older setuptools compiles C++ with CC.
         os.environ.update(CC=compiler, CXX=compiler)
-    Path("library.cpp").write_text(unity_source(key), encoding="utf-8")
+
+    class Build(cpp_extension.BuildExtension):
+        def build_extension(self, ext: setuptools.Extension) -> None:
+            self.compiler.compile = _side_by_side(self.compiler.compile)
+            super().build_extension(ext)
+
+    units = _units()
+    for name, sources in units.items():
+        Path(name).write_text(unity_source(key, sources), encoding="utf-8")
     extension = cpp_extension.CppExtension(  # type: ignore[no-untyped-call]
         "_native",
-        ["library.cpp"],
+        list(units),
         include_dirs=[str(SOURCE_DIR), str(SOURCE_DIR / "include")],
         extra_compile_args=_COMPILE_FLAGS,
         extra_link_args=_LINK_FLAGS,
@@ -63,7 +101,7 @@ def _compile_here(key: str) -> Path:
     setuptools.setup(
         name="native",
         ext_modules=[extension],
-        cmdclass={"build_ext": cpp_extension.BuildExtension.with_options(use_ninja=False)},  # type: ignore[no-untyped-call]
+        cmdclass={"build_ext": Build.with_options(use_ninja=False)},  # type: ignore[no-untyped-call]
         script_args=["--no-user-cfg", "build_ext", "--build-lib=out", "--build-temp=objects"],
     )
     return next(Path("out").absolute().glob("_native.*"))
@@ -80,16 +118,17 @@ def _remove_abandoned_builds(folder: Path) -> None:
 def compile_into(folder: Path, key: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_builds(folder)
-    private = tempfile.mkdtemp(dir=folder, prefix=SCRATCH_PREFIX)
-    try:
-        os.chdir(private)
-        built = _compile_here(key)
-        # A library that fails its self-test, or crashes, does so here and is never published.
-        store.load_unchecked(built)
-        return store.publish(built, folder, key)
-    finally:
-        os.chdir(folder)
-        shutil.rmtree(private, ignore_errors=True)
+    with tempfile.TemporaryDirectory(
+        dir=folder, prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True
+    ) as private:
+        try:
+            os.chdir(private)
+            built = _compile_here(key)
+            # A library that fails its self-test, or crashes, does so here and is never published.
+            store.load_unchecked(built)
+            return store.publish(built, folder, key)
+        finally:
+            os.chdir(folder)
 
 
 def main() -> int:
@@ -97,11 +136,13 @@ def main() -> int:
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
     parser.add_argument("--key", help="fail unless this interpreter's torch has this key")
     arguments = parser.parse_args()
-    os.environ["TORCH_DLPACK_EXT_DISABLE"] = "1"
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     try:
         import torch
     except ModuleNotFoundError as error:
         raise SystemExit(f"error: {sys.executable} has no torch: {error}") from error
+    if not SOURCE_DIR.is_dir() or fingerprint.hash_sources() != fingerprint.sources_digest():
+        raise SystemExit(f"error: the sources in {SOURCE_DIR} are not those that were installed")
     key = fingerprint.key()
     if arguments.key not in (None, key):
         raise SystemExit(f"error: {torch.__file__} or our sources changed after the program began")

@@ -1,12 +1,14 @@
 """The key that ties a compiled library to one build of torch, one Python and our sources."""
 
+import contextlib
 import functools
 import hashlib
+import io
 import os
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from .settings import PACKAGE_DIR, SOURCE_DIR
+from .settings import DIGEST_FILE, PACKAGE_DIR, SOURCE_DIR
 
 _TORCH_LIBRARIES = ("c10", "torch_cpu", "torch_python")
 _SAMPLE_BYTES = 16384
@@ -44,16 +46,36 @@ def _loaded_library_dir(torch_dir: str) -> str:
     return candidates[0]
 
 
-def _sources_digest() -> str:
-    paths = [str(PACKAGE_DIR / "compile.py")]  # it holds the flags
-    for folder, subfolders, names in os.walk(SOURCE_DIR):
-        subfolders.sort()
-        paths += [os.path.join(folder, n) for n in sorted(names) if n.endswith((".h", ".cpp"))]
+def _sources_in(folder: str) -> list[str]:
+    paths = []
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith((".h", ".cpp")) and not entry.name.startswith("."):
+            paths.append(entry.path)
+        elif entry.is_dir():
+            paths += _sources_in(entry.path)
+    return paths
+
+
+def hash_sources() -> str:
+    """Our sources as they are on disk now, with the file that holds the compiler's flags."""
     digest = hashlib.sha256()
-    for path in paths:
-        with open(path, "rb", buffering=0) as source:
-            digest.update(os.fsencode(os.path.basename(path)) + source.read())
+    for path in (str(PACKAGE_DIR / "compile.py"), *_sources_in(str(SOURCE_DIR))):
+        with io.FileIO(path) as source:
+            digest.update(path.rpartition(os.sep)[2].encode(errors="replace") + source.readall())
     return digest.hexdigest()
+
+
+def sources_digest() -> str:
+    """As the install recorded it. A checkout has no record, since its sources change."""
+    with contextlib.suppress(FileNotFoundError):
+        return DIGEST_FILE.read_bytes().decode(errors="replace")
+    return hash_sources()
+
+
+def torch_release() -> tuple[int, ...]:
+    import torch
+
+    return tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
 def components() -> dict[str, str]:
@@ -68,7 +90,7 @@ def components() -> dict[str, str]:
         "backend": " ".join(f"{name}={getattr(torch.version, name, None)}" for name in backends),
         "python_abi": EXTENSION_SUFFIXES[0],  # also names the processor and the C library
         "platform": sys.platform,
-        "sources": _sources_digest(),
+        "sources": sources_digest(),
     }
 
 

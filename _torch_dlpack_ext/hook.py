@@ -1,12 +1,12 @@
-"""The `torch.backends` entry point, which runs inside every `import torch`."""
+"""What runs inside every `import torch`. An editable install of 0.1.0 calls it directly."""
+
+import contextlib
+
+from . import library
 
 
 def autoload() -> None:
     """Attach a library that is ready. Never builds, prints, warns or raises."""
-    try:
-        from . import attach
-
-        attach.install(build=False)
-    except Exception:
-        # An exception here would break torch itself; an explicit import reports the cause.
-        return
+    # An exception here would break torch itself; an explicit import reports the cause.
+    with contextlib.suppress(Exception):
+        library.install(build=False)

@@ -6,23 +6,58 @@ from pathlib import Path
 
 PACKAGE_DIR = Path(__file__).absolute().parent
 BUNDLED_DIR = PACKAGE_DIR / "lib"
+# An install that builds no library leaves this log in BUNDLED_DIR, and a record beside it.
+INSTALL_LOG = "install.log"
+# Written by the install, so that the hook opens one file in place of every source.
+DIGEST_FILE = PACKAGE_DIR / "sources.sha256"
+IS_INSTALLED = DIGEST_FILE.exists() or (PACKAGE_DIR / "csrc").is_dir()
 # Inside the package once installed; beside it in a checkout.
-SOURCE_DIR = (
-    PACKAGE_DIR / "csrc" if (PACKAGE_DIR / "csrc").is_dir() else PACKAGE_DIR.parent / "csrc"
-)
+SOURCE_DIR = (PACKAGE_DIR if IS_INSTALLED else PACKAGE_DIR.parent) / "csrc"
 
-BUILD_COMMAND = "python -m torch_dlpack_ext build"
 # Old files with this prefix are deleted from the cache, which may be any folder of the user's.
 SCRATCH_PREFIX = ".torch_dlpack_ext-scratch-"
 
+_PREFIX = "TORCH_DLPACK_EXT_"
+_SWITCHES = ("CHECK_OPS", "DISABLE", "FORCE_ATEN", "NO_BUILD", "PROTOCOL")
+_ON = ("1", "true", "t", "yes", "y", "on")
+_OFF = ("0", "false", "f", "no", "n", "off", "")
+
+
+def _value(switch: str) -> str:
+    return os.environ.get(_PREFIX + switch, "").strip().lower()
+
 
 def is_set(switch: str) -> bool:
-    return os.environ.get(f"TORCH_DLPACK_EXT_{switch}") == "1"
+    return _value(switch) in _ON
+
+
+def spelling(switch: str) -> str:
+    """NAME=VALUE, as the user set it."""
+    return f"{_PREFIX}{switch}={os.environ.get(_PREFIX + switch, '')}"
+
+
+def unreadable_switches() -> list[str]:
+    """A message for each switch whose value is neither on nor off."""
+    return [
+        f"{spelling(switch)!r} is neither on nor off, so it counts as off; set it to 1 or 0"
+        for switch in _SWITCHES
+        if _value(switch) not in (*_ON, *_OFF)
+    ]
+
+
+def user_tag() -> str:
+    """Part of each name in the cache: in a shared folder, only its owner may replace a file."""
+    return "user" if sys.platform == "win32" else f"user{os.geteuid()}"
+
+
+def build_log(cache: Path, key: str) -> Path:
+    """The build's lock and the record of its failure differ from it in the suffix."""
+    return cache / f"{key}.{user_tag()}.log"
 
 
 def package_library_dirs() -> list[Path]:
     """A clone in the working folder hides the package installed from it, but not its library."""
-    if SOURCE_DIR.parent == PACKAGE_DIR:
+    if IS_INSTALLED:
         return [BUNDLED_DIR]
     sites = [str(entry) for entry in sys.path if str(entry).endswith("-packages")]
     installed = [Path(site, PACKAGE_DIR.name, BUNDLED_DIR.name) for site in sites]

@@ -1,4 +1,4 @@
-"""Library files, named KEY.CHECKSUM.so so that one rename publishes a file with its own proof."""
+"""Library files, named KEY.CHECKSUM.USER.so so that one rename publishes a file and its proof."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import sys
 import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
+
+from .settings import user_tag
 
 if TYPE_CHECKING:
     from ._native import Native
@@ -21,20 +23,20 @@ class UnusableLibraryError(Exception):
     pass
 
 
-def _file_name(key: str, content: bytes) -> str:
-    return f"{key}.{zlib.crc32(content):08x}{_SUFFIX}"
+def _name_start(key: str, content: bytes) -> str:
+    return f"{key}.{zlib.crc32(content):08x}."
 
 
-def libraries_in(folder: Path) -> list[Path]:
-    """For any torch. Raises OSError for a folder that cannot be listed."""
+def libraries_in(folder: Path) -> list[str]:
+    """Their names, for any torch. Raises OSError for a folder that cannot be listed."""
     names = sorted(os.listdir(folder))
-    return [folder / name for name in names if name.startswith("torch") and name.endswith(_SUFFIX)]
+    return [name for name in names if name.startswith("torch") and name.endswith(_SUFFIX)]
 
 
 def publish(built: Path, folder: Path, key: str) -> Path:
     """Move a finished library into `folder`, which must be on the same file system."""
     with built.open("r+b") as library:
-        target = folder / _file_name(key, library.read())
+        target = folder / f"{_name_start(key, library.read())}{user_tag()}{_SUFFIX}"
         os.fsync(library.fileno())
     os.replace(built, target)
     return target
@@ -46,7 +48,7 @@ def load(path: Path, key: str) -> Native:
         content = path.read_bytes()
     except OSError as error:
         raise UnusableLibraryError(f"{path.name} cannot be read ({error.strerror})") from error
-    if path.name != _file_name(key, content):
+    if not path.name.startswith(_name_start(key, content)):
         raise UnusableLibraryError(f"{path.name} is truncated or damaged")
     if key.encode() not in content:
         raise UnusableLibraryError(f"{path.name} was built for another torch")

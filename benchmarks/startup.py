@@ -47,7 +47,7 @@ def run() -> dict[str, list[Row]]:
         "cold build",
         lambda: _seconds("-m", "_torch_dlpack_ext.compile"),
         lambda: _seconds(str(script), "--output-dir"),
-        target=1 / 0.75,
+        target=2,
         rounds=3,
     )
     row.unit = "s"

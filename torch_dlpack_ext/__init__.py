@@ -1,21 +1,25 @@
-"""A fast DLPack exchange table for torch.Tensor that never lies. Importing attaches it."""
+"""A fast DLPack exchange table for torch.Tensor. Importing attaches it."""
 
-import sys as _sys
+import importlib.metadata as _metadata
 import typing as _typing
 import warnings as _warnings
 
 import torch as _torch
 
-from _torch_dlpack_ext import attach as _attach
 from _torch_dlpack_ext import library as _library
 from _torch_dlpack_ext import settings as _settings
 from _torch_dlpack_ext import tables as _tables
 
+from . import _importer
 from ._operator.api import custom_op
 from ._operator.kernel import LazyKernel
 from ._status import Status, status
 
-__version__ = "0.1.0"
+try:
+    __version__ = _metadata.version("torch-dlpack-ext")
+except _metadata.PackageNotFoundError:  # a copy that was never installed
+    __version__ = "0+unknown"
+
 __all__ = [
     "LazyKernel",
     "Status",
@@ -28,8 +32,6 @@ __all__ = [
     "to_dlpack",
     "uninstall",
 ]
-
-_warned = False
 
 if _typing.TYPE_CHECKING:
     from _torch_dlpack_ext._native import from_dlpack, to_dlpack
@@ -52,13 +54,13 @@ def _bind_conversions() -> None:
             globals()[name].__module__ = __name__  # where pickle finds it in a new process
 
 
-def _install(force: bool, protocol: bool) -> None:
-    global _warned
-    _attach.install(force=force, protocol=protocol)
+def _install(*, force: bool = False, protocol: bool = False, build: bool = True) -> None:
+    for message in _settings.unreadable_switches():
+        _warnings.warn(message, RuntimeWarning, stacklevel=3)
+    _library.install(force=force, protocol=protocol, build=build)
     _bind_conversions()
-    if _library.failure is not None and not _warned and not _settings.is_set("DISABLE"):
-        _warned = True
-        _warnings.warn(str(_library.failure), RuntimeWarning, stacklevel=3)
+    if build and (failure := _library.unreported_failure()):
+        _warnings.warn(str(failure), RuntimeWarning, stacklevel=3)
 
 
 def install(*, force: bool = False, protocol: bool = False) -> Status:
@@ -68,13 +70,13 @@ def install(*, force: bool = False, protocol: bool = False) -> Status:
     Tensor.__dlpack_device__ and torch.utils.dlpack.to_dlpack with native ones. If the library is
     missing or fails to load, this warns once and leaves torch working as it did.
     """
-    _install(force, protocol)
+    _install(force=force, protocol=protocol)
     return status()
 
 
 def uninstall() -> None:
     """Put back what torch.Tensor had. Repeatable. A cached address of our table stays valid."""
-    _attach.uninstall()
+    _library.uninstall()
 
 
 def exchange_api(cls: type = _torch.Tensor) -> _typing.Any:
@@ -88,17 +90,17 @@ def exchange_api(cls: type = _torch.Tensor) -> _typing.Any:
 
 
 def get_include() -> str:
-    """Return the folder that holds the C++ kit's `dlx/` headers."""
-    return str(_settings.SOURCE_DIR / "include")
+    """Return the folder that holds the C++ kit's `dlx/` headers.
+
+    A module that uses nothing else of this package never starts a build by importing it.
+    """
+    folder = _settings.SOURCE_DIR / "include"
+    if not folder.is_dir():
+        raise FileNotFoundError(
+            f"the kit's headers are not in {folder}; install torch_dlpack_ext again, with pip"
+        )
+    return str(folder)
 
 
-def _is_command_line() -> bool:
-    """Whether this import is `python -m torch_dlpack_ext`, whose commands decide about building."""
-    if _sys.argv[:1] != ["-m"] or len(_sys.orig_argv) <= len(_sys.argv):
-        return False
-    module = _sys.orig_argv[-len(_sys.argv)]
-    return module == __name__ or (module.startswith("-") and module.endswith(f"m{__name__}"))
-
-
-if not _is_command_line():
-    _install(force=False, protocol=False)
+if not _importer.is_command_line():
+    _install(build=not _importer.wants_only_headers())

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from _torch_dlpack_ext import attach, library, settings
+from _torch_dlpack_ext import library
+from _torch_dlpack_ext.failure import UnavailableError
 
 from . import get_include, status
 
@@ -33,7 +34,7 @@ def _gpu_stream_matches() -> bool | None:
 
 def _status(arguments: argparse.Namespace) -> int:
     autoloaded = status().active
-    attach.install(build=False)
+    library.install(build=False)
     state, stream_matches = status(), _gpu_stream_matches()
     if arguments.json:
         extras = {
@@ -76,7 +77,7 @@ def _includes(_: argparse.Namespace) -> int:
 
 
 def _cmake_dir(_: argparse.Namespace) -> int:
-    print(settings.SOURCE_DIR / "cmake")
+    print(Path(get_include()).with_name("cmake"))
     return 0
 
 
@@ -84,14 +85,14 @@ def _check(arguments: argparse.Namespace) -> int:
     from . import conformance
 
     if arguments.target == "torch":
-        attach.install()
+        library.install()
     try:
         report = conformance.check(
             arguments.target,
             time_limit=arguments.time_limit,
             progress=lambda line: print(line, file=sys.stderr, flush=True),
         )
-    except (ValueError, library.UnavailableError) as error:
+    except (ValueError, UnavailableError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     print(report.to_json() if arguments.json else report)
@@ -123,7 +124,7 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         return int(arguments.run(arguments))
-    except library.UnavailableError as error:
+    except (UnavailableError, FileNotFoundError) as error:
         print(error, file=sys.stderr)
         return 1
 

@@ -31,25 +31,15 @@ class Status:
     searched: dict[str, str]
     """Each folder in which the library was looked for, and what was there."""
     caution: str | None = None
-    """Set where this torch is newer than any that the package was tested with."""
-
-
-def _missing_library() -> library.UnavailableError | None:
-    from _torch_dlpack_ext.build import recorded_failure
-
-    cache = settings.cache_dir()
-    with contextlib.suppress(OSError):
-        if cache is not None and (recorded := recorded_failure(cache, fingerprint.key())):
-            return recorded
-    return library.failure
+    """Names a switch whose value cannot be read, and a torch newer than any that was tested."""
 
 
 def _explain(owner: str | None) -> tuple[str | None, str | None]:
     if owner == "torch_dlpack_ext":
         return None, None
     if settings.is_set("DISABLE"):
-        return "TORCH_DLPACK_EXT_DISABLE=1 is set", "unset TORCH_DLPACK_EXT_DISABLE"
-    if library.loaded is None and (failure := _missing_library()):
+        return f"{settings.spelling('DISABLE')} is set", "unset TORCH_DLPACK_EXT_DISABLE"
+    if failure := library.failure:
         return failure.cause, failure.remedy
     if owner == "other":
         return "another package attached its table", "call torch_dlpack_ext.install(force=True)"
@@ -57,13 +47,14 @@ def _explain(owner: str | None) -> tuple[str | None, str | None]:
 
 
 def _caution() -> str | None:
-    if library.torch_release() <= _NEWEST_TESTED:
-        return None
-    major, minor = _NEWEST_TESTED
-    return (
-        f"torch {torch.__version__} is newer than any that this package was tested with "
-        f"({major}.{minor}); upgrade the package, or run `python -m torch_dlpack_ext check`"
-    )
+    cautions = settings.unreadable_switches()
+    if fingerprint.torch_release() > _NEWEST_TESTED:
+        major, minor = _NEWEST_TESTED
+        cautions.append(
+            f"torch {torch.__version__} is newer than any that this package was tested with "
+            f"({major}.{minor}); upgrade the package, or run `python -m torch_dlpack_ext check`"
+        )
+    return ". ".join(cautions) or None
 
 
 def status() -> Status:
@@ -74,7 +65,7 @@ def status() -> Status:
 
 def _read_status() -> Status:
     table = tables.attribute_of(torch.Tensor)
-    owner = attach.owner_of(table)
+    owner = attach.owner_of(table, library.loaded)
     chain = []
     with contextlib.suppress(ValueError):
         chain = tables.version_chain(tables.address_of(table))
@@ -84,7 +75,7 @@ def _read_status() -> Status:
         owner=owner,
         version=chain[0][1] if chain else None,
         library=library.loaded.__file__ if library.loaded else None,
-        protocol=attach.has_native_methods(),
+        protocol=library.has_native_methods(),
         reason=reason,
         remedy=remedy,
         searched={str(folder): found for folder, found in library.searched.items()},

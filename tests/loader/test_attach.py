@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from _torch_dlpack_ext import library
+from _torch_dlpack_ext import library, store
 from _torch_dlpack_ext.tables import LEGACY_NAME, STANDARD_NAME, address_of, as_capsule
 from support import STOCK_OWNER, capsule_of, echo, run_python
 from torch_dlpack_ext import exchange_api, install, status, uninstall
@@ -67,7 +67,7 @@ def test_another_table_stays_and_gets_the_standard_form(name, form, has_library,
     before = attributes()
     if not has_library:
         monkeypatch.setattr(library, "loaded", None)
-        monkeypatch.setattr(library, "_search", lambda faults: None)
+        monkeypatch.setattr(store, "libraries_in", lambda folder: [])
         monkeypatch.setenv("TORCH_DLPACK_EXT_NO_BUILD", "1")
         with pytest.warns(RuntimeWarning, match="forbids a build"):
             install(force=True)

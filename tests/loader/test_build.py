@@ -84,7 +84,8 @@ def test_eight_ranks_share_a_real_build_on_an_odd_path_without_ninja(tmp_path):
     path = f"{tools}{os.pathsep}{os.environ['PATH']}"
     launch += ["--local-addr=127.0.0.1", tmp_path / "rank.py"]
     assert installation.python(*launch, CXX=None, PATH=path).stderr.count(BUILDING) == 1
-    assert sorted(path.suffix for path in installation.cache.iterdir()) == [".lock", ".log", ".so"]
+    left = [path.suffix for path in installation.cache.iterdir() if path.suffix != ".lock"]
+    assert sorted(left) == [".log", ".so"]
 
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["the importer", "its group"])
@@ -107,7 +108,7 @@ def test_two_hosts_without_locks_build_privately(installation):
     no_locks = (
         "import errno, fcntl\n"
         "def refuse(*_): raise OSError(errno.ENOLCK, 'No locks available')\n"
-        "fcntl.lockf = refuse\n"
+        "fcntl.flock = refuse\n"
     )
     installation.hold.touch()
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -117,6 +118,24 @@ def test_two_hosts_without_locks_build_privately(installation):
         installation.hold.unlink()
     assert all(host.result()["active"] for host in hosts)
     assert not list(installation.cache.glob(f"{SCRATCH_PREFIX}*"))
+
+
+def test_another_users_files_in_a_shared_cache_are_no_obstacle(installation):
+    """Theirs are a lock, a log, the record of a failure, and a damaged library."""
+    # This user may read everything, as it must to run this Python, but write only its own files.
+    reader = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    other = ["setpriv", "--securebits=+no_setuid_fixup", "--reuid=54321", *reader]
+    if run("sh", "-c", '"$@" true', "-", *other, check=False).returncode != 0:
+        pytest.skip("this user cannot act as another")
+    installation.fill_cache().write_bytes(b"damaged")
+    for folder in (installation.root, installation.cache):
+        folder.chmod(0o1777)
+    assert_goes_on(installation.report(CXX="/nonexistent"), "there is no C++ compiler")
+    theirs = {path: path.read_bytes() for path in installation.cache.iterdir()}
+    report = installation.report(prefix=other)
+    assert (report["warnings"], Path(report["library"]).stat().st_uid) == ([], 54321)
+    assert theirs == {path: path.read_bytes() for path in theirs}
+    assert installation.report()["library"] == report["library"]
 
 
 def test_a_truncated_library_is_reported_or_built_again(installation):

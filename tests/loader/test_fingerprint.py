@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import torch_dlpack_ext
-from _torch_dlpack_ext import fingerprint, library, settings, store
+from _torch_dlpack_ext import fingerprint, settings, store
+from _torch_dlpack_ext.find import Search
 from support import STOCK_OWNER, run_python
 from support.special import CONTEXTS
 
@@ -100,7 +101,7 @@ def test_torchs_table_stays_after_a_failed_self_test():
         torch.Tensor.storage_offset = lambda self: 0
         from _torch_dlpack_ext import hook, attach, library, tables
         hook.autoload()
-        print(attach.owner_of(tables.attribute_of(torch.Tensor)), library.failure)
+        print(attach.owner_of(tables.attribute_of(torch.Tensor), None), library.failure)
     """
     said = run_python(code, TORCH_DEVICE_BACKEND_AUTOLOAD=0).stdout
     assert said.startswith(f"{STOCK_OWNER} ") and "disagrees about the offset" in said
@@ -118,10 +119,10 @@ def test_the_package_comes_before_the_cache(tmp_path, monkeypatch):
         shutil.copy(READY, folder)
     monkeypatch.setattr(settings, "BUNDLED_DIR", bundled)
     monkeypatch.setenv("TORCH_DLPACK_EXT_CACHE_DIR", str(cache))
-    assert Path(library._search([]).__file__).parent == bundled
+    assert Path(Search(KEY).native.__file__).parent == bundled
     (bundled / READY.name).rename(bundled / "torch1_0-0.0.so")
-    assert Path(library._search([]).__file__).parent == cache
-    assert library.searched[bundled] == "only other builds (torch1_0)"
+    assert Path(Search(KEY).native.__file__).parent == cache
+    assert Search(KEY).contents[bundled] == "only other builds (torch1_0)"
 
 
 @pytest.mark.parametrize(

@@ -1,74 +1,23 @@
 """Each usual way to install, into a fresh environment and used from outside the checkout."""
 
-import json
+import contextlib
 import os
+import pty
 import shutil
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
-from support import run
+import torch_dlpack_ext
+from support import environment, run
+from support.installation import OUR_SITE, SITE, Environment
 from tools import cxx
 
 pytestmark = pytest.mark.once
-SITE = f"lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
-OUR_SITE = cxx.package_dir("torch").parent
-
-
-class Environment:
-    """Links to another environment's packages, which is quicker than installing torch again."""
-
-    def __init__(self, installation, python=sys.executable):
-        self.installation = installation
-        self.prefix = installation.root / "environment"
-        self.python = self.prefix / "bin/python"
-        self.site = self.prefix / SITE
-        run(python, "-m", "venv", "--without-pip", self.prefix)
-        self.link(OUR_SITE)
-
-    def link(self, site, only="*"):
-        for entry in self.site.iterdir():
-            if entry.is_symlink():
-                entry.unlink()
-        for entry in site.glob(only):
-            if "torch_dlpack_ext" not in entry.name:
-                (self.site / entry.name).symlink_to(entry)
-
-    def run(self, *arguments, **changes):
-        variables = self.installation.variables | {"PYTHONPATH": None} | changes
-        return run(self.python, *arguments, **variables)
-
-    def pip_install(self, *arguments, **changes):
-        return self.run("-m", "pip", "install", *arguments, **changes)
-
-    def status(self, **changes):
-        return json.loads(self.run("-m", "torch_dlpack_ext", "status", "--json", **changes).stdout)
-
-    def assert_compiled_during_install(self, package=None):
-        state = self.status()
-        assert state["autoloaded"]
-        assert Path(state["library"]).parent == (package or self.site) / "_torch_dlpack_ext/lib"
-
-    def assert_builds_at_first_import(self):
-        assert self.installation.compilations == 0
-        result = self.run("-c", "import torch_dlpack_ext as t; print(t.status().library)")
-        assert "building the library" in result.stderr
-        assert Path(result.stdout.strip()).parent == self.installation.cache
-
-
-@pytest.fixture
-def fresh(installation):
-    return Environment(installation)
-
-
-def distribution(fresh, kind, **changes):
-    sources = fresh.installation.sources
-    fresh.run("-m", "build", f"--{kind}", "--no-isolation", sources, **changes)
-    (built,) = (sources / "dist").iterdir()
-    return built
 
 
 def test_pip_install_with_the_real_compiler(fresh, installation):
@@ -83,40 +32,71 @@ def test_pip_install_with_the_real_compiler(fresh, installation):
     fresh.run("-c", "import torch; assert not hasattr(torch.Tensor, '__c_dlpack_exchange_api__')")
 
 
-def test_git_url(fresh, installation):
-    git = ["git", "-C", installation.sources, "-c", "user.name=test", "-c", "user.email=test"]
-    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
-        run(*git, *command)
-    fresh.pip_install(f"git+{installation.sources.as_uri()}")
+def test_git_url_with_a_safe_path(fresh, installation):
+    fresh.pip_install(installation.git_url(), PYTHONSAFEPATH=1)
     fresh.assert_compiled_during_install()
+
+
+def test_torch_that_is_only_on_the_python_path(fresh, installation, tmp_path):
+    elsewhere = fresh.site.rename(tmp_path / "elsewhere")
+    fresh.site.mkdir()
+    fresh.pip_install("--no-build-isolation", installation.sources, PYTHONPATH=elsewhere)
+    assert fresh.status(PYTHONPATH=elsewhere)["autoloaded"]
 
 
 def test_sdist(fresh):
-    fresh.pip_install(distribution(fresh, "sdist"))
+    fresh.pip_install(fresh.distribution("sdist"))
     fresh.assert_compiled_during_install()
-
-
-def test_editable(fresh, installation):
-    fresh.pip_install("--editable", installation.sources)
-    fresh.assert_compiled_during_install(installation.sources)
-
-
-def test_uv(fresh, installation):
-    uv = ["-m", "uv", "pip", "install", "--no-deps", "--python", fresh.python]
-    installation.python(*uv, installation.sources, PYTHONPATH=None)
-    fresh.assert_builds_at_first_import()
 
 
 def test_before_torch_is_installed(fresh, installation):
     fresh.link(OUR_SITE, only="pip*")
     fresh.pip_install("--no-deps", installation.sources)
     fresh.link(OUR_SITE)
-    fresh.assert_builds_at_first_import()
+    fresh.assert_builds_at_first_import(because="the installer kept torch out of sight")
 
 
-def test_without_a_compiler_the_install_still_succeeds(fresh, installation):
-    fresh.pip_install(installation.sources, CXX="/nonexistent/c++")
-    fresh.assert_builds_at_first_import()
+def test_without_a_compiler_the_install_succeeds_and_says_why(fresh, installation):
+    changes = {"PYTHONPATH": None, "CXX": "/nonexistent/c++", "TORCH_DLPACK_EXT_NO_BUILD": "maybe"}
+    child, terminal = pty.fork()
+    if child == 0:
+        command = [fresh.python, "-m", "pip", "install", "--quiet", installation.sources]
+        os.execve(fresh.python, command, environment(**installation.variables | changes))
+    seen = b""
+    with contextlib.suppress(OSError):  # how a terminal ends
+        while chunk := os.read(terminal, 4096):
+            seen += chunk
+    assert os.waitpid(child, 0)[1] == 0
+    assert b"builds no library because there is no C++ compiler. To fix it, install" in seen
+    assert b"NO_BUILD=maybe' is neither on nor off" in seen
+    log = fresh.site / "_torch_dlpack_ext/lib/install.log"
+    assert "/nonexistent/c++ was not found" in log.read_text()
+    fresh.assert_builds_at_first_import(f"there is no C++ compiler; the compiler's log is {log}")
+
+
+def test_a_wheel_has_only_what_the_clone_has_now(fresh, installation):
+    sources = installation.sources
+    for folder in ("build/lib", f"build/bdist.{sysconfig.get_platform()}/wheel", "."):
+        for name in ("torch_dlpack_ext/removed.py", "_torch_dlpack_ext/lib/torch_removed.so"):
+            if folder != "." or name.endswith(".so"):
+                (sources / folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (sources / folder / name).touch()
+    (sources / "csrc/CMakeLists.txt").touch()
+    wheel = fresh.distribution("wheel", TORCH_DLPACK_EXT_NO_BUILD="Yes")
+    assert wheel.name == f"torch_dlpack_ext-{torch_dlpack_ext.__version__}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel) as archive:
+        assert [name for name in archive.namelist() if "removed" in name] == []
+        assert "_torch_dlpack_ext/csrc/CMakeLists.txt" in archive.namelist()
+        assert b"NO_BUILD=Yes was set" in archive.read("_torch_dlpack_ext/lib/install.failed")
+
+
+def test_a_wheel_takes_libraries_that_are_already_built(fresh, installation):
+    name = installation.fill_cache().name
+    wheel = fresh.distribution("wheel", TORCH_DLPACK_EXT_BUILD_FOR=installation.cache)
+    assert f"_torch_dlpack_ext/lib/{name}" in zipfile.ZipFile(wheel).namelist()
+    assert installation.compilations == 0
+    with pytest.raises(AssertionError, match="neither a Python nor a folder of libraries"):
+        fresh.distribution("wheel", TORCH_DLPACK_EXT_BUILD_FOR=installation.sources)
 
 
 def test_wheel_for_two_torches_needs_no_compiler(installation):
@@ -124,9 +104,10 @@ def test_wheel_for_two_torches_needs_no_compiler(installation):
     if other_site is None or torch.__version__.startswith("2.9"):
         pytest.skip("needs a second torch on this Python; `make matrix TORCH=2.9` installs one")
     other_python = other_site.parents[2] / "bin/python"
+    run(other_python, "-m", "torch_dlpack_ext", "build")  # for the compiler to replay
     fresh = Environment(installation, other_python)  # conda's torch needs conda's Python
     pythons = f"{sys.executable}{os.pathsep}{other_python}"
-    wheel = distribution(fresh, "wheel", CXX=None, TORCH_DLPACK_EXT_BUILD_FOR=pythons)
+    wheel = fresh.distribution("wheel", TORCH_DLPACK_EXT_BUILD_FOR=pythons)
     assert sum(name.endswith(".so") for name in zipfile.ZipFile(wheel).namelist()) == 2
     assert "-any" not in wheel.name
     bare = {"PATH": fresh.python.parent, "CXX": None}
@@ -140,7 +121,7 @@ def test_wheel_for_two_torches_needs_no_compiler(installation):
 
 
 def test_kit_examples_against_the_installed_wheel(fresh, installation, tmp_path):
-    fresh.pip_install(distribution(fresh, "wheel"))
+    fresh.pip_install(fresh.distribution("wheel"))
     shutil.rmtree(installation.sources)
     examples = shutil.copytree(cxx.ROOT / "examples/kit", tmp_path / "examples")
     by_setuptools, by_cmake = tmp_path / "setuptools", tmp_path / "cmake"

@@ -1,14 +1,18 @@
-"""A copy of the packages that has no library yet, with its own cache and compiler."""
+"""A copy of the packages with no library yet, and a fresh environment to install it into."""
 
 import json
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import torch_dlpack_ext
 from support import run
 from tools import cxx
 
+SITE = f"lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
+OUR_SITE = cxx.package_dir("torch").parent
+ENTRY_POINT = "torch_dlpack_ext_autoload.py"
 # Prints the status, and the warnings of an import that is repeated by install().
 REPORT = """
 import dataclasses, json, warnings
@@ -25,10 +29,11 @@ print(json.dumps(dataclasses.asdict(state) | {"warnings": ours}), flush=True)
 _REPLAYING_COMPILER = """#!/bin/sh
 for word; do [ "$previous" = -o ] && output=$word; previous=$word; done
 case " $* " in
-  *" -c "*) echo >> {root}/compilations
+  *" -c "*) case $output in *table*) echo >> {root}/compilations ;; esac
             while [ -e {root}/hold ]; do sleep 0.1; done
             {compile} ;;
-  *" -shared "*) cp {library} "$output" ;;
+  *" -shared "*) key=$(sed -n 's/^#define.*"\\(.*\\)"/\\1/p' table.cpp)
+                 for library in {library}; do cp "$library" "$output"; done ;;
   *) exec c++ "$@" ;;
 esac
 """
@@ -39,7 +44,7 @@ def copy_sources(target):
     ignore = shutil.ignore_patterns("lib", "__pycache__")
     for folder in ("torch_dlpack_ext", "_torch_dlpack_ext", "csrc"):
         shutil.copytree(cxx.ROOT / folder, target / folder, ignore=ignore)
-    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE", ENTRY_POINT):
         shutil.copy(cxx.ROOT / name, target)
     return target
 
@@ -59,7 +64,9 @@ class Installation:
         self.use_compiler()
 
     def use_compiler(self, compile='touch "$output"', library=None):
-        library = shlex.quote(str(library or torch_dlpack_ext.status().library))
+        """Its result is `library`, or else the one for the same key beside the active one."""
+        ready = shlex.quote(str(Path(torch_dlpack_ext.status().library).parent))
+        library = shlex.quote(str(library)) if library else f'{ready}/"$key".*.so'
         root = shlex.quote(str(self.root))
         script = _REPLAYING_COMPILER.format(root=root, compile=compile, library=library)
         self.compiler.write_text(script)
@@ -69,6 +76,12 @@ class Installation:
     def compilations(self):
         record = self.root / "compilations"
         return len(record.read_bytes()) if record.exists() else 0
+
+    def git_url(self):
+        git = ["git", "-C", self.sources, "-c", "user.name=test", "-c", "user.email=test"]
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+            run(*git, *command)
+        return f"git+{self.sources.as_uri()}"
 
     def fill_cache(self):
         self.cache.mkdir()
@@ -83,3 +96,52 @@ class Installation:
     def report(self, before="", **options):
         result = self.python("-c", before + REPORT, **options)
         return json.loads(result.stdout) | {"stderr": result.stderr}
+
+
+class Environment:
+    """Links to another environment's packages, which is quicker than installing torch again."""
+
+    def __init__(self, installation, python=sys.executable):
+        self.installation = installation
+        self.prefix = installation.root / "environment"
+        self.python = self.prefix / "bin/python"
+        self.site = self.prefix / SITE
+        run(python, "-m", "venv", "--without-pip", self.prefix)
+        self.link(OUR_SITE)
+
+    def link(self, site, only="*"):
+        for entry in self.site.iterdir():
+            if entry.is_symlink():
+                entry.unlink()
+        for entry in site.glob(only):
+            if "torch_dlpack_ext" not in entry.name:
+                (self.site / entry.name).symlink_to(entry)
+
+    def run(self, *arguments, **changes):
+        """With no terminal, to which an install would write its complaints."""
+        variables = self.installation.variables | {"PYTHONPATH": None} | changes
+        return run(shutil.which("setsid"), "--wait", self.python, *arguments, **variables)
+
+    def pip_install(self, *arguments, **changes):
+        return self.run("-m", "pip", "install", *arguments, **changes)
+
+    def distribution(self, kind, **changes):
+        sources = self.installation.sources
+        self.run("-m", "build", f"--{kind}", "--no-isolation", sources, **changes)
+        (built,) = (sources / "dist").iterdir()
+        return built
+
+    def status(self, **changes):
+        return json.loads(self.run("-m", "torch_dlpack_ext", "status", "--json", **changes).stdout)
+
+    def assert_compiled_during_install(self, package=None):
+        state = self.status()
+        assert state["autoloaded"]
+        assert Path(state["library"]).parent == (package or self.site) / "_torch_dlpack_ext/lib"
+
+    def assert_builds_at_first_import(self, because):
+        assert self.installation.compilations == 0
+        assert f"the install built none because {because}" in self.status(check=False)["reason"]
+        result = self.run("-c", "import torch_dlpack_ext as t; print(t.status().library)")
+        assert "building the library" in result.stderr
+        assert Path(result.stdout.strip()).parent == self.installation.cache

@@ -1,0 +1,75 @@
+"""Why there is no library: the error, its diagnosis from a build's log, and its record on disk."""
+
+import json
+import re
+from pathlib import Path
+
+BUILD_COMMAND = "python -m torch_dlpack_ext build"
+RUN_BUILD = f"run `{BUILD_COMMAND}`"
+REINSTALL = "reinstall torch_dlpack_ext"
+NO_TORCH = "the installer kept torch out of sight, or torch was not yet installed"
+
+# What the log says, the cause, the remedy.
+_DIAGNOSES = (
+    (r"No space left|quota exceeded", "the disk is full", "free some space"),
+    (
+        r"no C\+\+ compiler|cc1plus.*No such file|Visual C\+\+ .* is required",
+        "there is no C++ compiler",
+        "install one (Debian: g++) or name it in CXX",
+    ),
+    (
+        r"Python\.h.*(No such file|not found)",
+        "Python's headers are missing",
+        "install them (Debian: python3-dev)",
+    ),
+    (r"Killed signal|: Killed|memory exhausted", "the compiler ran out of memory", "free some"),
+    (r"No module named 'setuptools'", "setuptools is missing", "install it"),
+    (r"No module named 'torch'", NO_TORCH, "install torch if need be"),
+    (r"sources in .* are not", "the package's C++ sources are missing or damaged", REINSTALL),
+)
+
+
+class UnavailableError(RuntimeError):
+    """The library is missing or fails to load."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        problem = f"torch_dlpack_ext has no library for this torch: {self.cause}"
+        return f"{problem}. To fix it, {self.remedy}."
+
+    def with_log(self, log: Path) -> "UnavailableError":
+        return UnavailableError(f"{self.cause}; the compiler's log is {log}", self.remedy)
+
+
+def diagnose(log: Path, exit_code: int) -> UnavailableError:
+    text = log.read_text(encoding="utf-8", errors="replace")
+    for pattern, cause, remedy in _DIAGNOSES:
+        if re.search(pattern, text):
+            return UnavailableError(cause, f"{remedy}, then {RUN_BUILD}")
+    lines = [line.strip() for line in text.splitlines() if re.search(r"(?i)error:", line)]
+    detail = lines[0][:200] if lines else f"exit code {exit_code}"
+    return UnavailableError(
+        f"the build failed ({detail})", f"mend what the log reports, then {RUN_BUILD}"
+    )
+
+
+def record_beside(log: Path) -> Path:
+    return log.with_suffix(".failed")
+
+
+def record(error: UnavailableError, log: Path) -> None:
+    """Without the log's path, which changes when a wheel is installed."""
+    record_beside(log).write_text(json.dumps([error.cause, error.remedy]), encoding="utf-8")
+
+
+def recorded(log: Path) -> UnavailableError | None:
+    try:
+        cause, remedy = json.loads(record_beside(log).read_bytes())
+    except (OSError, ValueError, TypeError):
+        return None
+    error = UnavailableError(str(cause), str(remedy))
+    return error.with_log(log) if log.exists() else error

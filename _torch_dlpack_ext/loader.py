@@ -1,0 +1,130 @@
+"""The owner of the process's state, which runs the steps: fingerprint, find, build, attach.
+
+No step keeps anything, and none calls another or the loader.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from . import attach, fingerprint, settings
+from .failure import REINSTALL, RUN_BUILD, UnavailableError
+from .find import Search
+
+if TYPE_CHECKING:
+    from ._native import Native
+
+
+def _key() -> str:
+    import torch
+
+    if fingerprint.torch_release() < (2, 4):
+        raise UnavailableError(
+            f"torch {torch.__version__} is too old", "install torch 2.4 or later"
+        )
+    if not settings.PACKAGE_DIR.is_dir():
+        raise UnavailableError(
+            f"{settings.PACKAGE_DIR} is not a folder, and from an archive such as a zip file "
+            "no library can be loaded or compiled",
+            "unpack the archive, or install the package with pip",
+        )
+    try:
+        return fingerprint.key()
+    except OSError as error:
+        raise UnavailableError(str(error), REINSTALL) from error
+
+
+class Loader:
+    """Only its methods write its attributes, under `lock`. Hold that to read several at once."""
+
+    def __init__(self) -> None:
+        self.loaded: Native | None = None
+        # From the latest attempt: what each folder held, and why none served.
+        self.searched: dict[Path, str] = {}
+        self.failure: UnavailableError | None = None
+        self._patches = attach.Patches()
+        self._has_reported_failure = False
+        self._renew_lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self.lock = threading.RLock()
+
+    def _find(self, key: str) -> Search:
+        search = Search(key)
+        self.searched = search.contents
+        return search
+
+    def _build(self, key: str, retry: bool) -> Native:
+        from .build import exclusive_build  # too slow an import for the hook
+
+        with exclusive_build(key) as build:
+            # Another process may have built while this one waited.
+            if native := self._find(key).native:
+                return native
+            build.run(retry=retry)
+            search = self._find(key)
+        if search.native is None:
+            raise search.explain()
+        return search.native
+
+    def _find_or_build(self, build: bool, retry: bool) -> Native:
+        key = _key()
+        search = self._find(key)
+        if search.native is not None:
+            return search.native
+        if not retry and settings.is_set("NO_BUILD"):
+            cause = f"{search.explain().cause}, and {settings.spelling('NO_BUILD')} forbids a build"
+            raise UnavailableError(cause, RUN_BUILD)
+        if not build:
+            raise search.explain()
+        return self._build(key, retry)
+
+    def obtain(self, *, build: bool = True, retry: bool = False) -> Native:
+        """`retry` is the user's own order to build: it overrides NO_BUILD and a past failure."""
+        # Before the lock, which the hook takes inside another thread's import of torch.
+        import torch  # noqa: F401
+
+        with self.lock:
+            if self.loaded is None:
+                try:
+                    self.loaded, self.failure = self._find_or_build(build, retry), None
+                except UnavailableError as error:
+                    self.failure = error
+                    raise
+            return self.loaded
+
+    def install(self, *, force: bool = False, protocol: bool = False, build: bool = True) -> None:
+        """Leaves the reason in `failure` if the library is missing or fails to load."""
+        if settings.is_set("DISABLE"):
+            return
+        with contextlib.suppress(UnavailableError):
+            self.obtain(build=build)
+        with self.lock:
+            attach.replace_table(self._patches, self.loaded, force)
+            if self.loaded is not None and (protocol or settings.is_set("PROTOCOL")):
+                attach.replace_methods(self._patches, self.loaded, force)
+                attach.replace_to_dlpack(self._patches, self.loaded, force)
+
+    def uninstall(self) -> None:
+        with self.lock:
+            self._patches.undo()
+
+    def has_native_methods(self) -> bool:
+        from torch import Tensor
+
+        with self.lock:
+            return self._patches.is_in_place(Tensor, "__dlpack__")
+
+    def unreported_failure(self) -> UnavailableError | None:
+        """Gives a failure only once in a process."""
+        with self.lock:
+            if self._has_reported_failure or settings.is_set("DISABLE"):
+                return None
+            self._has_reported_failure = self.failure is not None
+            return self.failure
