@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from _torch_dlpack_ext import attach, tables
+from _torch_dlpack_ext import attach, library, tables
 
 from .. import status
 from . import _allocate_rules, _export_rules, _import_rules, _table_rules, _torch_rules
@@ -33,14 +33,14 @@ def _use_torch_table() -> None:
     own = attach.torch_table()
     if own is None:
         raise TargetError(f"torch {torch.__version__} has no table of its own; 2.10 added one")
-    attach.uninstall()
+    library.uninstall()
     setattr(torch.Tensor, tables.STANDARD_NAME, own)
 
 
 def _use_table_of(owner: str) -> None:
     """A new process attaches ours, whatever the checker's caller has."""
     if owner != "torch_dlpack_ext":
-        attach.uninstall()
+        library.uninstall()
     if str(status().owner) != owner:
         raise TargetError(
             "a new process has another table on torch.Tensor; "
