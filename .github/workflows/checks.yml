@@ -1,0 +1,47 @@
+name: Checks
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: checks-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  make:
+    name: ${{ matrix.targets }} on ${{ matrix.runner }}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04]
+        targets:
+          - lint workflows
+          - demo fuzz FUZZ_RUNS=100000
+          - environments test TORCH=2.9
+          - cuda
+          - matrix TORCH=2.4
+          - matrix TORCH=2.9
+          - matrix TORCH=2.14
+        include:
+          - runner: ubuntu-24.04-arm
+            targets: demo test
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - name: Make room for torch's CUDA build
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - name: Install the compilers
+        run: sudo apt-get update && sudo apt-get install -y g++ clang libclang-rt-dev
+      - run: make ${{ matrix.targets }}
