@@ -24,7 +24,6 @@ _DIAGNOSES = (
     ),
     (r"Killed signal|: Killed|memory exhausted", "the compiler ran out of memory", "free some"),
     (r"No module named 'setuptools'", "setuptools is missing", "install it"),
-    (r"No module named 'torch'", NO_TORCH, "install torch if need be"),
     (r"sources in .* are not", "the package's C++ sources are missing or damaged", REINSTALL),
 )
 
@@ -47,6 +46,8 @@ class UnavailableError(RuntimeError):
 
 def diagnose(log: Path, exit_code: int) -> UnavailableError:
     text = log.read_text(encoding="utf-8", errors="replace")
+    if "has no torch: No module named 'torch'" in text:
+        return UnavailableError(NO_TORCH, RUN_BUILD)
     for pattern, cause, remedy in _DIAGNOSES:
         if re.search(pattern, text):
             return UnavailableError(cause, f"{remedy}, then {RUN_BUILD}")

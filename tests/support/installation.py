@@ -114,7 +114,7 @@ class Environment:
             if entry.is_symlink():
                 entry.unlink()
         for entry in site.glob(only):
-            if "torch_dlpack_ext" not in entry.name:
+            if "torch_dlpack_ext" not in entry.name and entry.name != "__pycache__":
                 (self.site / entry.name).symlink_to(entry)
 
     def run(self, *arguments, **changes):
