@@ -79,6 +79,11 @@ class Build:
                 with contextlib.suppress(FileNotFoundError):
                     os.replace(private_log, self.log)
 
+    def record(self, error: UnavailableError) -> None:
+        """So that the next import does not build again."""
+        with contextlib.suppress(OSError):
+            failure.record(error, self.log)
+
     def run(self, *, retry: bool) -> None:
         """Puts a library into the cache, or raises UnavailableError."""
         import torch
@@ -94,8 +99,7 @@ class Build:
         error = failure.diagnose(self.log, exit_code)
         # Being interrupted or killed says nothing about the next attempt.
         if exit_code not in (-2, -9, -15):
-            with contextlib.suppress(OSError):
-                failure.record(error, self.log)
+            self.record(error)
         raise error.with_log(self.log)
 
 

@@ -69,9 +69,10 @@ class Loader:
                 return native
             build.run(retry=retry)
             search = self._find(key)
-        if search.native is None:
-            raise search.explain()
-        return search.native
+            if search.native is None:  # it worked in the child, but not in this process
+                build.record(error := search.explain())
+                raise error
+            return search.native
 
     def _find_or_build(self, build: bool, retry: bool) -> Native:
         key = _key()

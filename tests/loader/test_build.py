@@ -153,6 +153,14 @@ def test_a_library_that_does_not_load_is_never_published(installation):
     assert not list(installation.cache.glob("*.so"))
 
 
+def test_a_library_that_fails_only_in_this_program_is_built_once(installation):
+    patch = "import torch\ntorch.Tensor.storage_offset = lambda self: 0\n"
+    for _ in range(2):
+        report = installation.report(patch, TORCH_DEVICE_BACKEND_AUTOLOAD=0)
+        assert_goes_on(report, "disagrees about the offset")
+    assert installation.compilations == 1
+
+
 def test_no_compiler_and_no_repeat_until_asked(installation):
     first = installation.report(CXX="", PATH="/nonexistent")
     assert_goes_on(first, "there is no C++ compiler", "g++", str(log_of(installation)))
