@@ -28,7 +28,8 @@ TESTS = ["tests/table", "tests/conversions", "tests/operators"]
 
 
 def run(*command: object, **variables: str) -> None:
-    subprocess.run(list(map(str, command)), check=True, cwd=ROOT, env=os.environ | variables)
+    if code := subprocess.call(list(map(str, command)), cwd=ROOT, env=os.environ | variables):
+        raise SystemExit(code)
 
 
 def write_script(path: Path, *lines: str) -> None:
@@ -77,12 +78,13 @@ def main() -> None:
         shutil.copy(requirements, ready)
     os.environ.update(CXX=str(COMPILER), PATH=f"{COMPILER.parent}{os.pathsep}{os.environ['PATH']}")
     run(PYTHON, "-m", "torch_dlpack_ext", "build")
+    # In one process: qemu 7 aborts when a child of xdist's threaded worker starts a thread.
     pytest = [PYTHON, "-m", "pytest", "-q"]
     if sys.argv[1:]:
         run(*pytest, *sys.argv[1:])
         return
-    run(*pytest, "-n2", "-m", "not once", *TESTS)
-    run(*pytest, "-n2", "-m", "contract and not once", *TESTS, TORCH_DLPACK_EXT_FORCE_ATEN="1")
+    run(*pytest, "-m", "not once", *TESTS)
+    run(*pytest, "-m", "contract and not once", *TESTS, TORCH_DLPACK_EXT_FORCE_ATEN="1")
 
 
 if __name__ == "__main__":
