@@ -1,4 +1,4 @@
-"""What the CUDA tests share. All of it needs only copies and memsets, so the stand-in can run it."""
+"""What the CUDA tests share. It needs only copies and memsets, so the stand-in can run it."""
 
 import ctypes
 
@@ -16,8 +16,12 @@ needs_nvidia = pytest.mark.skipif(GPU != _raw.CUDA, reason="calls NVIDIA's runti
 STALE, FRESH = [0] * 8, [7] * 8
 
 
+def runtime_function(name):
+    """The address of a function of the CUDA runtime that torch has loaded."""
+    return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value
+
+
 def runtime(name, *arguments):
-    """A function of the CUDA runtime that torch has loaded."""
     assert getattr(ctypes.CDLL(None), name)(*arguments) == 0, name
 
 

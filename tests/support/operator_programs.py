@@ -100,7 +100,7 @@ class Definition:
     @classmethod
     def draw(cls, random, name):
         kinds = random.choices(["tensor", "tensor", *TYPES], k=random.randint(0, 4))
-        kinds.insert(0, "tensor" if random.random() < 0.9 else "device")
+        kinds.insert(0, random.choice([*["tensor"] * 7, "maybe", "tensors", "device"]))
         kinds.sort(key=lambda kind: ("Tensor" not in TYPES[kind][0], TYPES[kind][1] is not None))
         names = [f"{kind}{at}" if kind != "device" or at else kind for at, kind in enumerate(kinds)]
         tensors = [n for n, kind in zip(names, kinds, strict=True) if "Tensor" in TYPES[kind][0]]
@@ -131,6 +131,7 @@ class Definition:
             if torch.compiler.is_compiling():
                 state.log.append("the kernel was compiled")
                 return None
+            state.log.append(tag)
             probe = (WEIGHT * 1).requires_grad, torch.is_grad_enabled()
             state.log.append((tag, tree_map(describe, arguments), probe))
             if state.fault == "raises":
@@ -157,9 +158,12 @@ class Definition:
             mutates_args=self.mutated,
             device_types=self.device_types,
         )
-        has_tensors = self.kinds[0][1] != "device" or len(self.kinds) == 1
+        has_tensors = self.kinds[0][1] != "device"
         for extra in self.extras:
-            if extra in ("cpu", "cuda") and has_tensors:
+            # Without tensors, some versions take only one device's kernel.
+            if (extra == "cuda" and has_tensors) or (
+                extra == "cpu" and (has_tensors or len(self.kinds) == 1)
+            ):
                 operator.register_kernel(extra, kernel(extra))
             elif extra == "fake":
                 operator.register_fake(
@@ -278,8 +282,13 @@ def with_backward(call, _):
 
 
 def excluding(key):
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-    return under(lambda: torch._C._ExcludeDispatchKeyGuard(keys))
+    def guard():
+        excluded = torch._C._dispatch_tls_local_exclude_set().add(
+            getattr(torch._C.DispatchKey, key)
+        )
+        return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+    return under(guard)
 
 
 CONTEXTS = {
