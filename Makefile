@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
 
-.PHONY: demo test cuda gpu matrix environments lint docs format bench mutants fuzz soak sanitize wheel library
+.PHONY: demo test cuda gpu matrix environments lint docs format bench mutants fuzz soak sanitize library
 
 demo: library
 	$(BIN)/python examples/tvm_ffi_kernel/demo.py
@@ -75,12 +75,9 @@ fuzz: library
 soak: library
 	PYTHONPATH=.:tests $(BIN)/python tests/stress/soak.py $(SOAK_SECONDS)
 
+# TESTS="tests/table" picks tests.
 sanitize: .venv/ready
-	$(BIN)/python -m tools.sanitize
-
-# FOR=python1:python2 names the interpreters, each with its torch.
-wheel: .venv/ready
-	TORCH_DLPACK_EXT_BUILD_FOR="$(or $(FOR),$(BIN)/python)" $(BIN)/python -m build --wheel
+	$(BIN)/python -m tools.sanitize $(TESTS)
 
 library: .venv/ready
 	@$(BIN)/python -m torch_dlpack_ext build > /dev/null
@@ -96,3 +93,5 @@ library: .venv/ready
 	$(CUDA_PYTHON) -m pip install --quiet -r requirements/cuda.txt
 	TORCH_DLPACK_EXT_NO_BUILD=1 $(CUDA_PYTHON) -m pip install --quiet --no-deps --editable .
 	touch $@
+
+include tools/release.mk

@@ -39,3 +39,4 @@ nav:
   - docs/support.md
   - docs/benchmarks.md
   - docs/architecture.md
+  - docs/releasing.md

@@ -7,8 +7,8 @@ import tempfile
 
 from . import cxx
 
-FLAGS = "-g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-TESTS = ["tests/table", "tests/conversions", "tests/stress", "tests/kit/test_examples.py"]
+FLAGS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+TESTS = ["tests/table", "tests/conversions", "tests/stress", "tests/kit", "tests/operators"]
 
 
 def main() -> int:
@@ -26,8 +26,8 @@ def main() -> int:
             raise SystemExit(
                 f"error: {library.strip()} has no sanitiser and comes first; remove it"
             )
-        tests = [sys.executable, "-m", "pytest", "-q", "-n2", "-m", "not once", *TESTS]
-        return subprocess.call([*tests, *sys.argv[1:]], env=variables, cwd=cxx.ROOT)
+        tests = [sys.executable, "-m", "pytest", "-q", "-n2", "-m", "not once"]
+        return subprocess.call([*tests, *(sys.argv[1:] or TESTS)], env=variables, cwd=cxx.ROOT)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from support import probe_kernels, run
 from tools import cxx
 
 SEED = os.environ.get("DIFFERENTIAL_SEED", "0")
+# `make matrix` runs only every third program.
+STEP = int(os.environ.get("DIFFERENTIAL_STEP", "1"))
 WRONG_SIGN = ("negated", "conjugated")
 NO_MEMORY = ("zero tensor", "wrapper", "fake")
 OUR_IMPORT = ("echo", "allocator", "from_dlpack", "from_dlpack copy")
@@ -114,7 +116,9 @@ NOT_IN_THESE_PROGRAMS = {
 def observe(**variables):
     """Before 2.10, stock torch has no table, and tvm-ffi falls back to capsules."""
     variables["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = 1
-    lines = run(sys.executable, "-m", "support.programs", SEED, **variables).stdout.splitlines()
+    lines = run(
+        sys.executable, "-m", "support.programs", SEED, STEP, **variables
+    ).stdout.splitlines()
     return [json.loads(line) for line in lines]
 
 
@@ -142,7 +146,7 @@ def test_only_the_listed_differences():
     probe_kernels()
     with ThreadPoolExecutor() as pool:
         stock, ours = pool.submit(observe, TORCH_DLPACK_EXT_DISABLE=1), pool.submit(observe)
-    assert len(ours.result()) > 300
+    assert len(ours.result()) > 300 / STEP
     used, unlisted = set(), {}
     for (program, theirs), (_, mine) in zip(stock.result(), ours.result(), strict=True):
         for found in differences(program, theirs, mine):
@@ -154,7 +158,7 @@ def test_only_the_listed_differences():
         f"{d.source}, {d.route}, {d.step}: {d.fact} is {d.ours}, not {d.stock}"
         for d in unlisted.values()
     )
-    assert used >= set(INTENDED) - ONLY_ON_SOME_VERSIONS
+    assert STEP > 1 or used >= set(INTENDED) - ONLY_ON_SOME_VERSIONS
 
 
 def test_the_manual_has_the_same_list():

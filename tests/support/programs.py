@@ -294,7 +294,7 @@ def run_in_child(program):
         return [["start", "crash", code], *map(json.loads, results)]
 
 
-def main(seed):
+def main(seed, step):
     if not os.environ.get("TORCH_DLPACK_EXT_DISABLE"):
         import torch_dlpack_ext
 
@@ -306,9 +306,9 @@ def main(seed):
     memory_mapped(None)
     probe_kernels()
     gc.freeze()
-    for program in programs(seed):
+    for program in list(programs(seed))[::step]:
         print(json.dumps([program, run_in_child(program)]), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))
