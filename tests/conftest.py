@@ -22,6 +22,12 @@ def pytest_sessionstart():
         pytest.exit(f"our table is not attached: {state.reason}; {state.remedy}", 1)
 
 
+@pytest.fixture(autouse=True)
+def _renew_thread_pool():
+    """After a fork, autograd's threads would race to do this, and can abort."""
+    torch.set_num_threads(1)
+
+
 @pytest.fixture
 def table():
     return Table.of(torch.Tensor)

@@ -10,10 +10,11 @@ import torch
 import tvm_ffi
 
 import torch_dlpack_ext
-from support import echo, run_python, same_storage
+from support import FREE_THREADED, echo, run_python, same_storage
 from torch_dlpack_ext import from_dlpack
 
 pytestmark = pytest.mark.contract
+needs_gil = pytest.mark.skipif(FREE_THREADED, reason="there is no search for cycles without it")
 
 
 class Buffer(bytearray):
@@ -71,6 +72,7 @@ def test_a_bare_tensor_is_freed_without_the_collector(trip, cycle, dress):
     assert memory() is None
 
 
+@needs_gil
 @pytest.mark.parametrize("importer", [torch.from_dlpack, from_dlpack])
 def test_a_bare_tensor_in_a_cycle_through_another_library_is_collected(importer):
     if importer is torch.from_dlpack and torch.__version__ < "2.9":
@@ -107,6 +109,7 @@ def test_any_alias_of_the_result_keeps_the_owner(hang):
     assert alive() is None
 
 
+@needs_gil
 @pytest.mark.parametrize("hang", HANGS)
 @pytest.mark.parametrize("cycle", CYCLES)
 @pytest.mark.parametrize("survivor", ["source", "result", "alias", "storage", "export"])
@@ -130,6 +133,7 @@ def test_a_cycle_lives_only_while_something_reaches_it(hang, cycle, survivor):
     assert (alive(), memory()) == (None, None)
 
 
+@needs_gil
 def test_a_model_on_a_memory_mapped_checkpoint(tmp_path):
     def load():
         layer = torch.nn.Linear(2, 2)
