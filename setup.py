@@ -63,8 +63,8 @@ def tell_user(message: str) -> None:
 def add_requested(entry: str, log: Path) -> None:
     path = Path(entry).expanduser()
     if path.is_dir() and (names := store.libraries_in(path)):
-        for name in names:
-            shutil.copy(path / name, log.parent)
+        for file in (*(path / name for name in names), *path.glob(f"{store.PROBES_PREFIX}*")):
+            shutil.copy(file, log.parent)
     elif (python := shutil.which(str(path))) is None:
         raise SystemExit(
             f"error: {entry} in TORCH_DLPACK_EXT_BUILD_FOR is neither a Python nor a folder of "

@@ -72,7 +72,8 @@ def _side_by_side(compile_all: Callable[..., list[str]]) -> Callable[..., list[s
     return compile_each
 
 
-def _compile_here(key: str) -> Path:
+def _compile_here(key: str) -> tuple[Path, Path]:
+    """Returns the library, and the checker's probes."""
     import setuptools
     from torch.utils import cpp_extension
 
@@ -98,13 +99,22 @@ def _compile_here(key: str) -> Path:
         extra_compile_args=_COMPILE_FLAGS,
         extra_link_args=_LINK_FLAGS,
     )
+    Path("probes.cpp").write_text('#include "checker/probes.cpp"\n')
+    probes = setuptools.Extension(
+        "_probes",
+        ["probes.cpp"],
+        extension.include_dirs,
+        language="c++",
+        extra_compile_args=_COMPILE_FLAGS,
+    )
     setuptools.setup(
         name="native",
-        ext_modules=[extension],
+        ext_modules=[extension, probes],
         cmdclass={"build_ext": Build.with_options(use_ninja=False)},  # type: ignore[no-untyped-call]
         script_args=["--no-user-cfg", "build_ext", "--build-lib=out", "--build-temp=objects"],
     )
-    return next(Path("out").absolute().glob("_native.*"))
+    out = Path("out").absolute()
+    return next(out.glob("_native.*")), next(out.glob("_probes.*"))
 
 
 def _remove_abandoned_builds(folder: Path) -> None:
@@ -123,9 +133,10 @@ def compile_into(folder: Path, key: str) -> Path:
     ) as private:
         try:
             os.chdir(private)
-            built = _compile_here(key)
+            built, probes = _compile_here(key)
             # A library that fails its self-test, or crashes, does so here and is never published.
             store.load_unchecked(built)
+            store.publish(probes, folder, store.PROBES_PREFIX + key)
             return store.publish(built, folder, key)
         finally:
             os.chdir(folder)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _SUFFIX = ".pyd" if sys.platform == "win32" else ".so"
 _MODULE_NAME = "_torch_dlpack_ext._native"
+# The checker's probes lie beside each library, with this before its key.
+PROBES_PREFIX = "probes-"
 
 
 class UnusableLibraryError(Exception):
@@ -42,15 +44,19 @@ def publish(built: Path, folder: Path, key: str) -> Path:
     return target
 
 
-def load(path: Path, key: str) -> Native:
-    """Check the file first: the dynamic loader kills the process over a truncated one."""
+def read_whole(path: Path, key: str) -> bytes:
+    """Call this before loading: the dynamic loader kills the process over a truncated file."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise UnusableLibraryError(f"{path.name} cannot be read ({error.strerror})") from error
     if not path.name.startswith(_name_start(key, content)):
         raise UnusableLibraryError(f"{path.name} is truncated or damaged")
-    if key.encode() not in content:
+    return content
+
+
+def load(path: Path, key: str) -> Native:
+    if key.encode() not in read_whole(path, key):
         raise UnusableLibraryError(f"{path.name} was built for another torch")
     return load_unchecked(path)
 

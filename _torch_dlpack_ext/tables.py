@@ -91,3 +91,11 @@ def version_chain(address: int) -> list[tuple[int, tuple[int, int]]]:
         chain[address] = (major, minor)
         address = previous
     return list(chain.items())
+
+
+def current_stream(address: int, device_type: int, device_id: int) -> int:
+    """Calls the last of the table's five slots, and raises its error."""
+    *_, slot = struct.unpack("IIP5P", _read(address, struct.calcsize("IIP5P")))
+    call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p)(slot)
+    call(device_type, device_id, ctypes.byref(stream := ctypes.c_void_p()))
+    return stream.value or 0

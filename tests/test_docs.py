@@ -49,7 +49,7 @@ def test_commands(code):
             run(sys.executable, *arguments)
         elif program == "make":
             run("make", "--dry-run", *arguments, cwd=cxx.ROOT)
-        else:
+        elif program != "uv":
             assert [program, *arguments] == ["pip", "install", "."]
 
 

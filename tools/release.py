@@ -29,7 +29,9 @@ def run(*command: object, cwd: Path = ROOT, **variables: str) -> None:
 def libraries_in(wheel: Path) -> dict[str, int]:
     """The checksum of each."""
     with zipfile.ZipFile(wheel) as archive:
-        return {file.filename: file.CRC for file in archive.infolist() if "/lib/t" in file.filename}
+        return {
+            file.filename: file.CRC for file in archive.infolist() if file.filename.endswith(".so")
+        }
 
 
 def with_manylinux_tag(wheel: Path) -> Path:

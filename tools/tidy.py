@@ -36,7 +36,12 @@ def main() -> int:
     library = cxx.ROOT / "build/UnifiedSource.cpp"
     library.parent.mkdir(exist_ok=True)
     library.write_text(unity_source("key").replace('.cpp"', '.cpp"  // NOLINT'))
-    patterns = ("benchmarks/native/*.cpp", "examples/*/*.cpp", "tests/*/*.cpp")
+    patterns = (
+        "csrc/checker/*.cpp",
+        "benchmarks/native/*.cpp",
+        "examples/*/*.cpp",
+        "tests/*/*.cpp",
+    )
     sources = [library, *(path for pattern in patterns for path in cxx.ROOT.glob(pattern))]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         failures = sum(code != 0 for code in pool.map(tidy, sources))

@@ -1,6 +1,7 @@
 """`python -m torch_dlpack_ext`."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import shlex
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from _torch_dlpack_ext import library
+from _torch_dlpack_ext import library, tables
 from _torch_dlpack_ext.failure import UnavailableError
 
 from . import get_include, status
@@ -22,14 +23,13 @@ def _gpu_stream_matches() -> bool | None:
     """Whether the active table reports torch's side stream. None without a GPU or our library."""
     if library.loaded is None or not status().active or not torch.cuda.is_available():
         return None
-    from .conformance._raw import CUDA, ROCM, Table
-
     side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-    with torch.cuda.stream(side):
-        answer = Table.of(torch.Tensor).stream(
-            ROCM if torch.version.hip else CUDA, side.device.index
+    device = 10 if torch.version.hip else 2, side.device.index  # kDLROCM or kDLCUDA
+    with torch.cuda.stream(side), contextlib.suppress(BufferError, RuntimeError):
+        return bool(
+            tables.current_stream(library.loaded.table_address, *device) == side.cuda_stream
         )
-    return answer.code == 0 and answer.value == side.cuda_stream
+    return False
 
 
 def _status(arguments: argparse.Namespace) -> int:

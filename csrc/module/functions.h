@@ -18,8 +18,4 @@ PyObject* tvm_ffi_relay(PyObject* self, PyObject* unused);
 
 PyObject* self_test(PyObject* self, PyObject* unused);
 
-PyObject* call_slot(PyObject* self, PyObject* args);
-PyObject* call_stream_slot(PyObject* self, PyObject* args);
-PyObject* counting_deleter(PyObject* self, PyObject* unused);
-
 }  // namespace torch_dlpack_ext::binding

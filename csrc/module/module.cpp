@@ -42,9 +42,6 @@ PyMethodDef module_methods[] = {
     {"tvm_ffi_relay", tvm_ffi_relay, METH_NOARGS, nullptr},
     {"self_test", self_test, METH_NOARGS, nullptr},
     {"resolves_gpu_stream", has_gpu_stream, METH_NOARGS, nullptr},
-    {"call_slot", call_slot, METH_VARARGS, nullptr},
-    {"call_stream_slot", call_stream_slot, METH_VARARGS, nullptr},
-    {"counting_deleter", counting_deleter, METH_NOARGS, nullptr},
     {}};
 
 // Dynamo warns about a built-in function that it does not know, and passes over any other callable.

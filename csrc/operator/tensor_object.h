@@ -110,6 +110,8 @@ class TensorObject {
     const DLTensor& held = exported_->dl_tensor;
     if (held.ndim == described_.ndim && std::equal(held.shape, held.shape + held.ndim, shape_) &&
         std::equal(held.strides, held.strides + held.ndim, strides_)) {
+      // Another thread may be reading the kept tensor. It must see their contents first.
+      std::atomic_thread_fence(std::memory_order_release);
       described_.shape = held.shape;
       described_.strides = held.strides;
     }

@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <cstdlib>
-#include <string_view>
 
 #include "errors.h"
 
@@ -33,9 +32,13 @@ void Devices::initialize() {
   };
   gpu_type_ = built_with("hip") ? kDLROCM : kDLCUDA;
   has_gpu_support_ = built_with("hip") || built_with("cuda");
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): once, with the GIL
-  const char* forced = std::getenv("TORCH_DLPACK_EXT_FORCE_ATEN");
-  force_aten_ = forced != nullptr && std::string_view(forced) == "1";
+  // The loader knows a switch's spellings. A program that loads us by path need not have it.
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  if (std::getenv("TORCH_DLPACK_EXT_FORCE_ATEN") != nullptr) {
+    const auto settings = checked(PyImport_ImportModule("_torch_dlpack_ext.settings"));
+    force_aten_ =
+        checked(PyObject_CallMethod(settings.get(), "is_set", "s", "FORCE_ATEN")).get() == Py_True;
+  }
 }
 
 std::optional<DLDeviceType> Devices::dlpack_type(c10::DeviceType type) noexcept {

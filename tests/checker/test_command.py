@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from support import faulty, run
+from support import faulty, run, run_python
 from torch_dlpack_ext.conformance import TargetError, check
 
 pytestmark = pytest.mark.once
@@ -79,3 +79,15 @@ def test_slow_samples_are_no_hang():
     report = check("support.faulty:slow_parameter", time_limit=1.5, progress=rules.append)
     assert report, str(report)
     assert "torch.sign" in str(rules)  # a subclass gets torch's rules too
+
+
+def test_nothing_but_the_checker_loads_it():
+    code = """
+        import runpy, sys
+        try:
+            runpy.run_module("torch_dlpack_ext", run_name="__main__")
+        except SystemExit:
+            print("torch_dlpack_ext.conformance" in sys.modules)
+            print("probes-" in open("/proc/self/maps").read())
+    """
+    assert run_python(code).stdout.endswith("False\nFalse\n")

@@ -38,7 +38,7 @@ def test_tuned_and_aten_paths_agree(table, tmp_path):
     # A second copy of the library has its own state, so each table is foreign to the other.
     copy = tmp_path / f"copy{importlib.machinery.EXTENSION_SUFFIXES[-1]}"
     shutil.copy(library.obtain().__file__, copy)
-    os.environ["TORCH_DLPACK_EXT_FORCE_ATEN"] = "1"
+    os.environ["TORCH_DLPACK_EXT_FORCE_ATEN"] = "Yes"
     general = Table.from_address(store.load_unchecked(copy).table_address)
 
     @SEEDED

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from _torch_dlpack_ext import library
 from support import assert_refused
 from support.special import conjugated, negated, shrunk, wrapper
+from torch_dlpack_ext.conformance._probes import probes
 
 pytestmark = [pytest.mark.contract, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -101,5 +101,5 @@ def test_not_a_tensor(slot, make):
 def test_null_arguments(table, name):
     out = ctypes.create_string_buffer(128)
     for arguments in ((0, ctypes.addressof(out)), (ctypes.addressof(out), 0)):
-        code, error = library.obtain().call_slot(getattr(table, name), *arguments)
+        code, error = probes().call_slot(getattr(table, name), *arguments)
         assert (code, type(error)) == (-1, ValueError)

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from ctypes import POINTER, addressof, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from _torch_dlpack_ext import library, tables
+from _torch_dlpack_ext import tables
+
+from ._probes import probes
 
 CPU, CUDA, CUDA_HOST, METAL, ROCM, ROCM_HOST, EXT_DEV, CUDA_MANAGED = 1, 2, 3, 8, 10, 11, 12, 13
 HOST_TYPES = (CPU, CUDA_HOST, ROCM_HOST)
@@ -133,7 +135,7 @@ class Foreign:
         self.managed = Managed(
             *version,
             addressof(self._calls),
-            library.obtain().counting_deleter() if deleter else None,
+            probes().counting_deleter() if deleter else None,
             flags,
             DLTensor.make(shape, strides, **{"data": addressof(self.memory), **fields}),
         )
@@ -183,18 +185,17 @@ class Table(ctypes.Structure):
 
     def borrow(self, obj: object) -> Outcome:
         out = DLTensor()
-        code, error = library.obtain().call_slot(self.borrow_slot, id(obj), addressof(out))
+        code, error = probes().call_slot(self.borrow_slot, id(obj), addressof(out))
         return Outcome(code, out if code == 0 else None, error)
 
     def export(self, obj: object) -> Outcome:
         out = c_void_p()
-        code, error = library.obtain().call_slot(self.export_slot, id(obj), addressof(out))
+        code, error = probes().call_slot(self.export_slot, id(obj), addressof(out))
         return Outcome(code, self._managed(code, out), error)
 
     def import_(self, managed: Managed) -> Outcome:
         out = c_void_p()
-        native = library.obtain()
-        code, error = native.call_slot(self.import_slot, addressof(managed), addressof(out))
+        code, error = probes().call_slot(self.import_slot, addressof(managed), addressof(out))
         if code != 0 or not out.value:
             return Outcome(code, None, error)
         result = ctypes.cast(out, ctypes.py_object).value
@@ -218,7 +219,7 @@ class Table(ctypes.Structure):
     def stream(self, device_type: int, device_id: int = 0) -> Outcome:
         """The value is -1 where the slot did not write one."""
         out = ctypes.c_ssize_t(-1)
-        call = library.obtain().call_stream_slot
+        call = probes().call_stream_slot
         code, error = call(self.stream_slot, device_type, device_id, addressof(out))
         return Outcome(code, out.value if code == 0 else None, error)
 

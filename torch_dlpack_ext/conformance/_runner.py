@@ -14,9 +14,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from _torch_dlpack_ext import library
-
 from .. import status
+from ._probes import probes
 from ._report import CRASH, NOTE, Finding, Report
 
 _START_LIMIT_S = 120
@@ -135,7 +134,7 @@ def check(
     target = _name_of(target)
     if not 0 < time_limit < 1e6:
         raise ValueError(f"time_limit is {time_limit}; give a positive number of seconds")
-    library.obtain()
+    probes()
     findings: list[Finding] = []
     crashes: collections.Counter[str] = collections.Counter()
     done = ran = 0

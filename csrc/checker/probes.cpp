@@ -1,12 +1,12 @@
 // Raw calls for the conformance checker. ctypes loses a slot's return code when it sets an error.
-#include "functions.h"
+// A module of its own, which needs no torch and which only the checker loads.
+#include <Python.h>
 
 #include <atomic>
 #include <cstdint>
 
 #include <dlx/abi.h>
 
-namespace torch_dlpack_ext::binding {
 namespace {
 
 int to_pointer(PyObject* number, void* out) {
@@ -29,8 +29,6 @@ PyObject* outcome(int code) {
 void count_call(DLManagedTensorVersioned* managed) {
   static_cast<std::atomic<int64_t>*>(managed->manager_ctx)->fetch_add(1);
 }
-
-}  // namespace
 
 PyObject* call_slot(PyObject* /*self*/, PyObject* args) {
   void* slot = nullptr;
@@ -58,4 +56,18 @@ PyObject* counting_deleter(PyObject* /*self*/, PyObject* /*unused*/) {
   return PyLong_FromVoidPtr(reinterpret_cast<void*>(count_call));
 }
 
-}  // namespace torch_dlpack_ext::binding
+PyMethodDef methods[] = {{"call_slot", call_slot, METH_VARARGS, nullptr},
+                         {"call_stream_slot", call_stream_slot, METH_VARARGS, nullptr},
+                         {"counting_deleter", counting_deleter, METH_NOARGS, nullptr},
+                         {}};
+PyModuleDef_Slot slots[] = {
+#ifdef Py_GIL_DISABLED
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+    {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_probes", nullptr, 0, methods, slots, {}, {}, {}};
+
+}  // namespace
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+PyMODINIT_FUNC PyInit__probes() { return PyModuleDef_Init(&definition); }

@@ -1,0 +1,27 @@
+"""The checker's own small library, built from csrc/checker/ and stored beside the main one."""
+
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+from pathlib import Path
+from types import ModuleType
+
+from _torch_dlpack_ext import library, store
+from _torch_dlpack_ext.failure import UnavailableError
+
+
+@functools.cache
+def probes() -> ModuleType:
+    native = library.obtain()
+    beside, key = Path(native.__file__), store.PROBES_PREFIX + native.key
+    for path in sorted(beside.parent.glob(f"{key}.*")):
+        with contextlib.suppress(store.UnusableLibraryError, ImportError):
+            store.read_whole(path, key)
+            loader = importlib.machinery.ExtensionFileLoader("_probes", str(path))
+            spec = importlib.machinery.ModuleSpec("_probes", loader, origin=str(path))
+            return importlib.util.module_from_spec(spec)
+    raise UnavailableError(
+        f"the checker's probes are missing or damaged in {beside.parent}",
+        f"delete {beside.name} there, and run `python -m torch_dlpack_ext build`",
+    )
