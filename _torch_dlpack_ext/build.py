@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -105,7 +106,9 @@ class Build:
 
 def _wait_for(lock: filelock.BaseFileLock) -> None:
     """Returns without the lock after a long wait, and where the file system has no locks."""
-    with contextlib.suppress(OSError, NotImplementedError):
+    with contextlib.suppress(OSError, NotImplementedError, UserWarning), warnings.catch_warnings():
+        # filelock warns before it turns to a marker file, which a killed holder would leave behind.
+        warnings.filterwarnings("error", ".*SoftFileLock", UserWarning)
         try:
             lock.acquire(timeout=0)
         except filelock.Timeout:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import attach, fingerprint, settings
-from .failure import REINSTALL, RUN_BUILD, UnavailableError
+from .failure import REINSTALL, UnavailableError
 from .find import Search
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ class Loader:
         # From the latest attempt: what each folder held, and why none served.
         self.searched: dict[Path, str] = {}
         self.failure: UnavailableError | None = None
+        # Whether the latest install() was not allowed to build.
+        self.has_put_off_build = False
         self._patches = attach.Patches()
         self._has_reported_failure = False
         self._renew_lock()
@@ -80,8 +82,9 @@ class Loader:
         if search.native is not None:
             return search.native
         if not retry and settings.is_set("NO_BUILD"):
-            cause = f"{search.explain().cause}, and {settings.spelling('NO_BUILD')} forbids a build"
-            raise UnavailableError(cause, RUN_BUILD)
+            reason = search.explain()
+            cause = f"{reason.cause}, and {settings.spelling('NO_BUILD')} forbids a build"
+            raise UnavailableError(cause, reason.remedy)
         if not build:
             raise search.explain()
         return self._build(key, retry)
@@ -107,6 +110,7 @@ class Loader:
         with contextlib.suppress(UnavailableError):
             self.obtain(build=build)
         with self.lock:
+            self.has_put_off_build = not build and self.loaded is None
             attach.replace_table(self._patches, self.loaded, force)
             if self.loaded is not None and (protocol or settings.is_set("PROTOCOL")):
                 attach.replace_methods(self._patches, self.loaded, force)

@@ -1,4 +1,4 @@
-"""Reading the exchange table of any type, also where our library cannot be had."""
+"""Reading the exchange table of any type, also where our library is missing."""
 
 import ctypes
 import functools

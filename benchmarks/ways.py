@@ -11,7 +11,9 @@ from . import operators, slots
 from .operators import THREE, call, define
 from .timing import ROUNDS
 
-TITLE = f"An empty kernel with three tensors, on torch {torch.__version__.partition('+')[0]}"
+TITLE = (
+    f"An empty tvm-ffi kernel with three tensors, on torch {torch.__version__.partition('+')[0]}"
+)
 
 
 def _medians() -> dict[str, float]:
@@ -27,8 +29,8 @@ def _medians() -> dict[str, float]:
         # The table that a bare call has set stays for the ways after it.
         timers = {
             "our custom_op": ours,
-            "bare, on our table (not an operator)": on_ours,
-            "bare, on torch's table (not an operator)": on_torchs,
+            "bare, with our package (not an operator)": on_ours,
+            "bare, on stock torch (not an operator)": on_torchs,
             "Library.define and impl": defined,
             "torch.library.custom_op": stock,
         }

@@ -22,13 +22,14 @@ jobs:
       matrix:
         runner: [ubuntu-24.04]
         targets:
-          - lint workflows
+          - lint docs workflows
           - demo fuzz FUZZ_RUNS=100000
           - environments test TORCH=2.9
           - cuda
+          - sanitize
           - matrix TORCH=2.4
           - matrix TORCH=2.9
-          - matrix TORCH=2.14
+          - matrix TORCH=2.14t
         include:
           - runner: ubuntu-24.04-arm
             targets: demo test
@@ -43,5 +44,5 @@ jobs:
       - name: Make room for torch's CUDA build
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Install the compilers
-        run: sudo apt-get update && sudo apt-get install -y g++ clang libclang-rt-dev
+        run: sudo apt-get update && sudo apt-get install -y g++ clang libclang-rt-dev doctest-dev doxygen
       - run: make ${{ matrix.targets }}

@@ -104,10 +104,11 @@ def test_a_killed_build_blocks_nobody(installation, kill):
     assert "waiting" not in survivor.result()["stderr"]
 
 
-def test_two_hosts_without_locks_build_privately(installation):
+@pytest.mark.parametrize("code", ["ENOLCK", "ENOSYS"])
+def test_two_hosts_without_locks_build_privately(installation, code):
     no_locks = (
         "import errno, fcntl\n"
-        "def refuse(*_): raise OSError(errno.ENOLCK, 'No locks available')\n"
+        f"def refuse(*_): raise OSError(errno.{code}, 'No locks available')\n"
         "fcntl.flock = refuse\n"
     )
     installation.hold.touch()

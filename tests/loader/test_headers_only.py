@@ -56,3 +56,14 @@ def test_a_ready_library_is_still_attached(installation):
     installation.fill_cache()
     code = f"{ONLY_HEADERS[1]}; import torch; torch.Tensor.__c_dlpack_exchange_api__"
     assert installation.python("-c", code, TORCH_DEVICE_BACKEND_AUTOLOAD=0).stderr == ""
+
+
+@pytest.mark.once
+def test_the_first_operator_makes_up_for_the_build(installation):
+    (installation.sources / "jit.py").write_text(ONLY_HEADERS[1])
+    code = (
+        "import jit, torch_dlpack_ext as ours; print(ours.status().active)\n"
+        "ours.custom_op('my::op', lambda x: None, mutates_args=(), schema='(Tensor x) -> ()')\n"
+        "print(ours.status().active)"
+    )
+    assert installation.python("-c", code).stdout == "False\nTrue\n"

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -167,7 +168,7 @@ class CustomOp(custom_ops.CustomOpDef):
                 )
             return redispatch(keyset, *args, **kwargs)
 
-        self._opoverload.redispatch = checked
+        vars(self._opoverload)["redispatch"] = checked
 
     def _make_route(self) -> None:
         def kernel_for(device_type: str) -> Kernel | None:
@@ -238,6 +239,11 @@ def adopt(
     function: Callable[..., Any],
     device_types: list[str | None],
 ) -> CustomOp:
+    # The package's first importer may have wanted only its headers.
+    if library.has_put_off_build:
+        library.install()
+        if failure := library.unreported_failure():
+            warnings.warn(str(failure), RuntimeWarning, stacklevel=2)
     if library.loaded is None:
         return CustomOp(definition, signature, function, device_types)
     operator: Any = _native_class()(definition, signature, function, device_types)

@@ -180,10 +180,11 @@ class TypedKernel:
         self, name: str, axes: list[str], shape: list[Any], known: dict[str, list[Any]]
     ) -> None:
         def message() -> str:
-            return (
-                f"{self._name}(): {name} has the sizes {shape}, but must have [{', '.join(axes)}] "
-                f"where the other arguments give {known}"
-            )
+            given = [
+                f"{axis} is {', '.join(map(str, known[axis]))}" for axis in axes if axis in known
+            ]
+            wanted = f"[{', '.join(axes)}]" + (f", where {' and '.join(given)}" if given else "")
+            return f"{self._name}(): {name} has the sizes {shape}, but must have {wanted}"
 
         is_open = axes[:1] == ["*"]
         split = len(shape) - len(axes) + is_open

@@ -11,6 +11,11 @@ from _torch_dlpack_ext import library, store
 from _torch_dlpack_ext.failure import UnavailableError
 
 
+class _NoProbesError(UnavailableError):
+    def __str__(self) -> str:
+        return f"{self.cause}. To fix it, {self.remedy}."
+
+
 @functools.cache
 def probes() -> ModuleType:
     native = library.obtain()
@@ -21,7 +26,7 @@ def probes() -> ModuleType:
             loader = importlib.machinery.ExtensionFileLoader("_probes", str(path))
             spec = importlib.machinery.ModuleSpec("_probes", loader, origin=str(path))
             return importlib.util.module_from_spec(spec)
-    raise UnavailableError(
+    raise _NoProbesError(
         f"the checker's probes are missing or damaged in {beside.parent}",
-        f"delete {beside.name} there, and run `python -m torch_dlpack_ext build`",
+        "reinstall torch_dlpack_ext or, if that folder is the cache, delete it",
     )
