@@ -85,7 +85,7 @@ def test_eight_ranks_share_a_real_build_on_an_odd_path_without_ninja(tmp_path):
     launch += ["--local-addr=127.0.0.1", tmp_path / "rank.py"]
     assert installation.python(*launch, CXX=None, PATH=path).stderr.count(BUILDING) == 1
     left = [path.suffix for path in installation.cache.iterdir() if path.suffix != ".lock"]
-    assert sorted(left) == [".log", ".so"]
+    assert sorted(left) == [".log", ".so", ".so"]  # with the checker's probes
 
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["the importer", "its group"])

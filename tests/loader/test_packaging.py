@@ -108,7 +108,8 @@ def test_wheel_for_two_torches_needs_no_compiler(installation):
     fresh = Environment(installation, other_python)  # conda's torch needs conda's Python
     pythons = f"{sys.executable}{os.pathsep}{other_python}"
     wheel = fresh.distribution("wheel", TORCH_DLPACK_EXT_BUILD_FOR=pythons)
-    assert sum(name.endswith(".so") for name in zipfile.ZipFile(wheel).namelist()) == 2
+    names = zipfile.ZipFile(wheel).namelist()
+    assert [sum(f"/lib/{kind}" in name for name in names) for kind in ("torch", "probes")] == [2, 2]
     assert "-any" not in wheel.name
     bare = {"PATH": fresh.python.parent, "CXX": None}
     fresh.pip_install(wheel, **bare)

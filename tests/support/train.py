@@ -1,5 +1,6 @@
 """Trains a small model through a tvm-ffi kernel. Prints the table's owner, then each loss."""
 
+import os
 import sys
 
 import torch
@@ -63,4 +64,7 @@ for _ in range(30):
 if rank == 0:
     print(torch_dlpack_ext.status().owner, *losses)
 if mode == "ddp":
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    # Now and then one of gloo's threads aborts an ordinary exit, also on stock torch.
+    sys.stdout.flush()
+    os._exit(0)
