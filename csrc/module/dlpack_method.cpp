@@ -47,11 +47,15 @@ DLX_INLINE TorchRequest read_request(const MethodCall& call, c10::Device device)
     return {};
   }
   const auto [stream, max_version, dl_device, copy, read_only] = values;
-  const auto standard = py::ExportRequest::read(stream, max_version, dl_device, copy);
+  auto standard = py::ExportRequest::read(stream, max_version, dl_device, copy);
+  const bool is_exact = standard.has_value();
+  // The original also takes other forms. Whether it will copy or move must still be known.
+  if (!standard) standard = py::ExportRequest::read(stream, nullptr, dl_device, copy);
+  if (!standard) standard = py::ExportRequest::read(stream, nullptr, nullptr, copy);
   if (!standard) return {};
   TorchRequest request{*standard, read_only == Py_True};
   request.moves = standard->device && !dlx::same(*standard->device, Devices::to_dlpack(device));
-  request.is_plain = !request.moves && standard->copy != true &&
+  request.is_plain = is_exact && !request.moves && standard->copy != true &&
                      (request.read_only ? standard->format == dlx::Format::kVersioned
                                         : read_only == nullptr || read_only == Py_False);
   return request;

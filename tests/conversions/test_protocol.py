@@ -223,6 +223,13 @@ def test_to_dlpack_is_covered_and_restored(module):
     assert module.to_dlpack is torch._C._to_dlpack
 
 
+@needs_torch("2.9")
+def test_a_list_for_max_version_changes_nothing_else():
+    with pytest.raises(BufferError):
+        torch.ones(1).__dlpack__(max_version=[1, 0], dl_device=(2, 0), copy=False)
+    assert torch.from_dlpack(negated().__dlpack__(max_version=[1, 0], copy=True)).tolist() == [-2]
+
+
 def test_a_subclass_is_corrected_too():
     with pytest.raises(BufferError, match="resolve_neg"):
         negated().as_subclass(Subclass).__dlpack__()

@@ -124,7 +124,11 @@ def observe(**variables):
 
 def differences(program, stock, ours):
     (_, _, stock_crash), (_, _, our_crash) = stock[0], ours[0]
-    assert our_crash == 0, program
+    if our_crash:
+        yield Difference(
+            program["source"], program["route"], [], "start", "our crash", 0, our_crash
+        )
+        return
     theirs, steps = {(step, fact): value for step, fact, value in stock[1:]}, []
     for step, fact, value in ours[1:]:
         steps = [*steps, step]
@@ -150,7 +154,11 @@ def test_only_the_listed_differences():
     used, unlisted = set(), {}
     for (program, theirs), (_, mine) in zip(stock.result(), ours.result(), strict=True):
         for found in differences(program, theirs, mine):
-            reasons = {name for name, applies in INTENDED.items() if applies(found)}
+            reasons = {
+                name
+                for name, applies in INTENDED.items()
+                if applies(found) and found.fact != "our crash"
+            }
             used |= reasons
             if not reasons:
                 unlisted.setdefault((found.source, found.route, found.fact), found)

@@ -41,7 +41,7 @@ def test_an_undeclared_write_between_the_elements_of_a_mutated_argument(route):
         route(adding())(out, x, [], 1)
 
 
-@needs_torch("2.9")
+@needs_torch("2.13")  # before, torch's own operators fail on a sparse tensor
 @pytest.mark.filterwarnings("ignore")
 def test_calls_that_cannot_be_held_against_the_fake():
     operator = define(lambda x: x * 2, schema="(Tensor x) -> Tensor")

@@ -154,7 +154,7 @@ def test_enumerations_that_the_dispatcher_makes_numbers_of():
     assert operator(X) == through_dispatcher(operator)(X)
 
 
-@needs_torch("2.9")
+@needs_torch("2.13")  # as does torch's own
 @pytest.mark.filterwarnings("ignore")
 def test_a_sparse_tensor_in_a_dual_level():
     with torch.autograd.forward_ad.dual_level():

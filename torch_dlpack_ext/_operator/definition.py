@@ -216,8 +216,9 @@ class CustomOp(custom_ops.CustomOpDef):
 def _has_tangent(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_inference():
         return False
-    # The caller has switched autograd off, which reading a tangent needs.
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+    # The caller has excluded these keys, which reading a tangent needs.
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
         return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
