@@ -284,6 +284,7 @@ def test_a_kernel_may_replace_itself_while_other_threads_call():
 
     sys.setswitchinterval(1e-5)
     operator = define(replacing)
+    operator(X)  # torch's first registration for a device is not thread-safe
     with ThreadPoolExecutor(4) as pool:
         assert all(torch.equal(each, X * 2) for each in pool.map(operator, [X] * 200))
 

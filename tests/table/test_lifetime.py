@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from support import same_storage, threads_library
+from support import FREE_THREADED, same_storage, threads_library
 from torch_dlpack_ext.conformance._raw import Foreign
 
 pytestmark = pytest.mark.contract
@@ -107,6 +107,7 @@ def test_deleter_does_not_wait_for_the_gil(table, make):
     assert threads_library(with_gil=True).deletes_without_the_gil(ctypes.byref(managed), 10_000)
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="there is no GIL to wait for")
 def test_that_probe_notices_a_deleter_which_waits(table):
     tensor = FOREIGN["frombuffer"](table)
     managed = table.export(tensor).value

@@ -121,10 +121,15 @@ class CustomOp(custom_ops.CustomOpDef):
             try:
                 # One at a time: torch's closures would all see the last of a list.
                 for device_type in device_types:
-                    if device_type not in self._backend_fns:
-                        super().register_kernel(device_type, self._init_fn)
+                    entry, earlier = self._entry_for(device_type), dict(self._kernels)
                     self._kernels[device_type] = kernel
-                    self._backend_fns[device_type] = self._entry_for(device_type)
+                    if device_type not in self._backend_fns:
+                        try:
+                            super().register_kernel(device_type, entry)
+                        except Exception:
+                            self._kernels = earlier
+                            raise
+                    self._backend_fns[device_type] = entry
             finally:
                 self._make_route()
 
