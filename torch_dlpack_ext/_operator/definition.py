@@ -14,7 +14,7 @@ import torch
 from torch._library import custom_ops
 from torch.autograd import forward_ad
 
-from _torch_dlpack_ext import library, settings
+from _torch_dlpack_ext import fingerprint, library, settings
 
 from . import checks
 from .kernel import Kernel
@@ -35,7 +35,7 @@ class Route:
     cpu: Kernel | None
     cuda: Kernel | None
     replay: Callable[..., Any]
-    hides_inner_writes: bool = torch.__version__ < "2.10"
+    hides_inner_writes: bool = fingerprint.torch_release() < (2, 13)
 
 
 class CustomOp(custom_ops.CustomOpDef):
