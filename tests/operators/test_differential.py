@@ -21,6 +21,8 @@ OPERATORS, CALLS = 40, 5
 def test_a_call_is_what_torchs_would_be(context):
     if torch.__version__ < "2.5" and context in ("grad", "skipped frame"):
         pytest.skip("torch's own operator fails there")
+    if context == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has none")
     state, succeeded = types.SimpleNamespace(), 0
     operators_count, calls = (8, 2) if context == "skipped frame" else (OPERATORS, CALLS)
     for number in range(operators_count):
