@@ -23,6 +23,7 @@ namespace torch_dlpack_ext::op {
 // interpreter while it is switched off, as it is inside a compiled graph.
 DLX_NOINLINE inline bool has_dynamo_callback() {
   using dlx::python::checked;
+  if (!compat::kCanAskForFrameCallback) return true;
   static std::atomic<PyObject*> getter{nullptr};
   if (getter.load() == nullptr) {
     const auto frames = attribute(
