@@ -1,6 +1,5 @@
 """Compiles the small native programs of the tests and benchmarks, once per content."""
 
-import functools
 import hashlib
 import importlib.util
 import os
@@ -78,24 +77,23 @@ def sanitized_command(program: Path) -> list[str]:
     return [*prefix, str(program)]
 
 
-@functools.cache
-def _digest(pattern: str) -> bytes:
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(ROOT.glob(pattern)))
-    ).digest()
+def _inputs(sources: Sequence[Path], flags: Sequence[str]) -> bytes:
+    """The sources, and all that they may include apart from installed packages' headers."""
+    text = b"".join(path.read_bytes() for path in sources)
+    files = [*ROOT.glob("tests/**/*.h")]
+    if b"csrc/torch" in text:
+        files += ROOT.glob("csrc/**/*.[hc]*")
+    for flag in flags:
+        if flag.startswith("-I"):
+            files += Path(flag[2:]).rglob("*.h")
+    return text + b"".join(path.read_bytes() for path in sorted(files))
 
 
 def build(sources: Sequence[Path], flags: Sequence[str], compiler: str = "c++") -> Path:
     """An executable, unless `flags` say otherwise."""
     command = [compiler, "-O2", *map(str, sources), *flags, *os.environ.get("CXXFLAGS", "").split()]
-    text = b"".join(path.read_bytes() for path in sources)
-    included = {
-        b"<dlx/": "csrc/include/**/*.h",
-        b"csrc/torch": "csrc/**/*.[hc]*",
-        b"": "tests/**/*.h",
-    }
-    headers = b"".join(_digest(pattern) for sign, pattern in included.items() if sign in text)
-    digest = hashlib.sha256(repr((command, sys.version)).encode() + text + headers).hexdigest()[:16]
+    key = repr((command, sys.version)).encode() + _inputs(sources, flags)
+    digest = hashlib.sha256(key).hexdigest()[:16]
     suffix = ".so" if "-shared" in flags else ".o" if "-c" in flags else ""
     target = ROOT / "build" / "native" / f"{sources[0].stem}-{digest}{suffix}"
     target.parent.mkdir(parents=True, exist_ok=True)
