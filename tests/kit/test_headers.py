@@ -37,7 +37,6 @@ def check_syntax(request, tmp_path):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("check_syntax", ["clang++"], indirect=True)  # a third of g++'s time
 def test_each_header_alone(check_syntax):
     assert len(HEADERS) > 20
     for header in HEADERS:

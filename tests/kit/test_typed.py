@@ -7,9 +7,19 @@ import numpy as np
 import pytest
 import torch
 
-from support import bytes_of, kit_example, numbered, run, run_python, typed_example, typed_kernels
+from support import (
+    FREE_THREADED,
+    bytes_of,
+    kit_example,
+    numbered,
+    run,
+    run_python,
+    typed_example,
+    typed_kernels,
+)
 from support.special import negated
 from tools import cxx
+from torch_dlpack_ext import custom_op
 
 X = torch.arange(6.0).reshape(2, 3)
 
@@ -247,6 +257,23 @@ def test_on_stock_torch():
         print(y.tolist(), typed_kernels().head(y[None], 2)[0].tolist())
     """
     assert run_python(code, TORCH_DLPACK_EXT_DISABLE=1).stdout == "[2.0, 2.0] [[2.0, 2.0]]\n"
+
+
+@pytest.mark.skipif(
+    sys.version_info < (3, 12) or FREE_THREADED, reason="nanobind has no stable ABI here"
+)
+def test_the_stable_abi():
+    flags = ["-O0", "-DPy_LIMITED_API=0x030C0000"]
+    rmsnorm = cxx.nanobind_module(cxx.ROOT / "examples/typed/rmsnorm.cpp", flags).rmsnorm
+    for function, x in (
+        (rmsnorm, np.full(2, 3, "f")),
+        (rmsnorm, torch.full((2,), 3.0)),
+        (custom_op("stable::rmsnorm", rmsnorm), torch.full((2,), 3.0)),
+    ):
+        y = function(x, x, 0.0)
+        assert (type(y), y.tolist()) == (type(x), [3, 3])
+    with pytest.raises(ValueError, match="weight has 3 elements on axis 0, but d is 2"):
+        rmsnorm(torch.ones(2), torch.ones(3))
 
 
 @pytest.mark.once

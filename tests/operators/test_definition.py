@@ -40,6 +40,21 @@ def test_a_plain_call_runs_only_the_kernel_and_bumps_the_version():
     assert (out._version, item._version, x._version) == (2, 1, 0)
 
 
+@pytest.mark.parametrize(("count", "direct"), [(128, True), (129, False)])
+def test_too_many_arguments_take_the_registered_route(count, direct):
+    """Torch takes at most 64, so the others are outputs."""
+
+    def number(x, *outputs):
+        for at, output in enumerate(outputs):
+            output.fill_(at)
+
+    outputs = {f"y{at}": "x" for at in range(count - 1)}
+    schema = f"(Tensor x, {', '.join(f'Tensor({name}!) {name}' for name in outputs)}) -> ()"
+    operator = define(number, mutates_args=outputs, schema=schema, outputs=outputs)
+    assert [y.item() for y in operator(torch.ones(()))] == [*range(count - 1)]
+    assert is_direct(lambda: operator(X)) == direct
+
+
 @pytest.mark.parametrize(
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
