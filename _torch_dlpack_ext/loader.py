@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -126,10 +127,11 @@ class Loader:
         with self.lock:
             return self._patches.is_in_place(Tensor, "__dlpack__")
 
-    def unreported_failure(self) -> UnavailableError | None:
-        """Gives a failure only once in a process."""
+    def warn_of_failure(self, stacklevel: int) -> None:
+        """Only once in a process. `stacklevel` counts from the caller."""
         with self.lock:
-            if self._has_reported_failure or settings.is_set("DISABLE"):
-                return None
-            self._has_reported_failure = self.failure is not None
-            return self.failure
+            failure = self.failure
+            if failure is None or self._has_reported_failure or settings.is_set("DISABLE"):
+                return
+            self._has_reported_failure = True
+        warnings.warn(str(failure), RuntimeWarning, stacklevel=stacklevel + 1)

@@ -8,6 +8,7 @@ import os
 import sys
 import zlib
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 from .settings import user_tag
@@ -61,13 +62,18 @@ def load(path: Path, key: str) -> Native:
     return load_unchecked(path)
 
 
-def load_unchecked(path: Path) -> Native:
-    loader = importlib.machinery.ExtensionFileLoader(_MODULE_NAME, str(path))
-    spec = importlib.machinery.ModuleSpec(_MODULE_NAME, loader, origin=str(path))
+def import_extension(name: str, path: Path) -> ModuleType:
+    loader = importlib.machinery.ExtensionFileLoader(name, str(path))
+    spec = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
     spec.has_location = True
+    module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def load_unchecked(path: Path) -> Native:
     try:
-        module = importlib.util.module_from_spec(spec)
-        loader.exec_module(module)
+        module = import_extension(_MODULE_NAME, path)
         module.self_test()
     except Exception as error:
         raise UnusableLibraryError(f"{path.name} does not work here ({error})") from error

@@ -59,8 +59,8 @@ def _install(*, force: bool = False, protocol: bool = False, build: bool = True)
         _warnings.warn(message, RuntimeWarning, stacklevel=3)
     _library.install(force=force, protocol=protocol, build=build)
     _bind_conversions()
-    if build and (failure := _library.unreported_failure()):
-        _warnings.warn(str(failure), RuntimeWarning, stacklevel=3)
+    if build:
+        _library.warn_of_failure(stacklevel=3)
 
 
 def install(*, force: bool = False, protocol: bool = False) -> Status:

@@ -32,6 +32,14 @@ struct TorchRequest {
   bool is_plain = false;  // a valid request for the memory where it lies
 };
 
+// The original also takes other forms. Whether it will copy or move must still be known.
+DLX_COLD py::ExportRequest read_placement(PyObject* dl_device, PyObject* copy) {
+  auto request =
+      py::ExportRequest::read(nullptr, nullptr, dl_device, nullptr).value_or(py::ExportRequest());
+  if (copy == Py_True || copy == Py_False) request.copy = copy == Py_True;
+  return request;
+}
+
 DLX_INLINE TorchRequest read_request(const MethodCall& call, c10::Device device) {
   PyObject* names[kKeywordCount];
   PyObject* values[kKeywordCount] = {};
@@ -47,16 +55,12 @@ DLX_INLINE TorchRequest read_request(const MethodCall& call, c10::Device device)
     return {};
   }
   const auto [stream, max_version, dl_device, copy, read_only] = values;
-  auto standard = py::ExportRequest::read(stream, max_version, dl_device, copy);
-  const bool is_exact = standard.has_value();
-  // The original also takes other forms. Whether it will copy or move must still be known.
-  if (!standard) standard = py::ExportRequest::read(stream, nullptr, dl_device, copy);
-  if (!standard) standard = py::ExportRequest::read(stream, nullptr, nullptr, copy);
-  if (!standard) return {};
-  TorchRequest request{*standard, read_only == Py_True};
-  request.moves = standard->device && !dlx::same(*standard->device, Devices::to_dlpack(device));
-  request.is_plain = is_exact && !request.moves && standard->copy != true &&
-                     (request.read_only ? standard->format == dlx::Format::kVersioned
+  const auto exact = py::ExportRequest::read(stream, max_version, dl_device, copy);
+  TorchRequest request{exact ? *exact : read_placement(dl_device, copy), read_only == Py_True};
+  const py::ExportRequest& standard = request.standard;
+  request.moves = standard.device && !dlx::same(*standard.device, Devices::to_dlpack(device));
+  request.is_plain = exact && !request.moves && standard.copy != true &&
+                     (request.read_only ? standard.format == dlx::Format::kVersioned
                                         : read_only == nullptr || read_only == Py_False);
   return request;
 }

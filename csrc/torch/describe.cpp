@@ -15,13 +15,13 @@ using c10::DispatchKeySet;
 constexpr uint64_t kBackendBits = c10::full_backend_mask;
 uint64_t fake_key = 0;  // torch's C++ fake tensors, where it has them
 
-uint64_t bits(DispatchKeySet keys) { return keys.raw_repr() & ~kBackendBits; }
+uint64_t functionalities(DispatchKeySet keys) { return compat::bits_of(keys) & ~kBackendBits; }
 
 // 0 on a torch that lacks the key.
 uint64_t key_named(std::string_view name) {
   for (int at = 1; at < static_cast<int>(DispatchKey::EndOfFunctionalityKeys); ++at) {
     const auto key = static_cast<DispatchKey>(at);
-    if (name == c10::toString(key)) return bits(DispatchKeySet(key));
+    if (name == c10::toString(key)) return functionalities(DispatchKeySet(key));
   }
   return 0;
 }
@@ -51,7 +51,7 @@ uint64_t key_named(std::string_view name) {
        "the tensor has the negative bit set, which DLPack cannot express; pass resolve_neg()"},
   };
   for (const Refusal& refusal : kRefusals) {
-    if ((keys & bits(refusal.keys)) != 0) refuse(refusal.message);
+    if ((keys & functionalities(refusal.keys)) != 0) refuse(refusal.message);
   }
   refuse("the tensor is not a plain dense one: ", c10::toString(impl.key_set()), "; pass clone()");
 }
@@ -91,7 +91,7 @@ bool is_wrapper(const c10::TensorImpl& impl, const c10::StorageImpl& storage) {
 }  // namespace
 
 void Describer::initialize() {
-  harmless_keys_ = bits(kHarmlessKeys) | key_named("Named");
+  harmless_keys_ = functionalities(kHarmlessKeys) | key_named("Named");
   fake_key = key_named("Fake");
   if (Devices::is_tuned(c10::kCPU)) {
     tuned_cpu_keys_ = DispatchKeySet(DispatchKey::CPU).raw_repr();
@@ -115,16 +115,16 @@ c10::StorageImpl* Describer::describe_tensor(PyObject* object, DLTensor& out, Ac
   const at::Tensor& tensor = unwrap(object);
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   constexpr DispatchKeySet kSignKeys({DispatchKey::Conjugate, DispatchKey::Negative});
-  const uint64_t allowed = harmless_keys_ | fake_key | bits(c10::python_ks) |
-                           bits(DispatchKeySet(DispatchKey::Dense)) |
-                           (access == Access::kCopy ? bits(kSignKeys) : 0);
-  if (const uint64_t keys = bits(impl.key_set()) & ~allowed) refuse_keys(impl, keys);
+  const uint64_t allowed = harmless_keys_ | fake_key | functionalities(c10::python_ks) |
+                           functionalities(DispatchKeySet(DispatchKey::Dense)) |
+                           (access == Access::kCopy ? functionalities(kSignKeys) : 0);
+  if (const uint64_t keys = functionalities(impl.key_set()) & ~allowed) refuse_keys(impl, keys);
 
   c10::StorageImpl* storage = storage_of(impl);
   if (storage == nullptr) refuse_without_storage(impl);
   readable_data(*storage);
   const bool on_meta = storage->device_type() == c10::kMeta;
-  const bool fake = (bits(impl.key_set()) & fake_key) != 0 ||
+  const bool fake = (functionalities(impl.key_set()) & fake_key) != 0 ||
                     (on_meta && impl.is_python_dispatch() && is_python_fake(object));
   if (fake) {
     check_fake_access(*storage);

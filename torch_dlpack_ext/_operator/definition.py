@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -59,7 +58,7 @@ class CustomOp(custom_ops.CustomOpDef):
         self._registered_call = self._opoverload._op
         self._kernels: dict[str | None, Kernel] = {}
         self._first_kernel = Kernel(function, signature, self._renew_route)
-        if torch.__version__ >= "2.5":  # before, torch refuses them itself
+        if fingerprint.torch_release() >= (2, 5):  # before, torch refuses them itself
             self._refuse_tangents()
         self._register(device_types, self._first_kernel)
         if signature.outputs:
@@ -248,8 +247,7 @@ def adopt(
     # The package's first importer may have wanted only its headers.
     if library.has_put_off_build:
         library.install()
-        if failure := library.unreported_failure():
-            warnings.warn(str(failure), RuntimeWarning, stacklevel=2)
+        library.warn_of_failure(stacklevel=2)
     if library.loaded is None:
         return CustomOp(definition, signature, function, device_types)
     operator: Any = _native_class()(definition, signature, function, device_types)

@@ -65,6 +65,6 @@ class Kernel:
         if tvm.is_function(function):
             self.native = tvm.as_native(function, signature.results)
             function = tvm.as_python_kernel(function, signature.results)
-        elif typed.is_typed(function) and not hasattr(torch.Tensor, tables.STANDARD_NAME):
+        elif typed.is_typed(function) and tables.attribute_of(torch.Tensor) is None:
             function = typed.without_a_table(function)
         self.function = function

@@ -25,6 +25,7 @@ _BASES: dict[str, type | tuple[type, ...]] = {
     "Layout": torch.layout,
     "MemoryFormat": torch.memory_format,
 }
+_MOST_DIRECT_ARGUMENTS = 128  # kMostArguments in csrc/operator/signature.h
 _ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
 # A schema gives these defaults by their numbers.
 _LAYOUTS = (
@@ -184,7 +185,7 @@ class Signature:
             and not any(each.type.base in _ENUMERATIONS and each.type.is_list for each in kernel)
             and all(result.alias_info is None for result in schema.returns)
             and len(self.results) == (len(outputs) or len(schema.returns))
-            and len(kernel) <= 128
+            and len(kernel) <= _MOST_DIRECT_ARGUMENTS
         )
 
     def _read_output(self, kernel: Sequence[Parameter], name: str, like: Like) -> Output:

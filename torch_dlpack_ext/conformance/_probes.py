@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import importlib.machinery
-import importlib.util
 from pathlib import Path
 from types import ModuleType
 
@@ -23,9 +21,7 @@ def probes() -> ModuleType:
     for path in sorted(beside.parent.glob(f"{key}.*")):
         with contextlib.suppress(store.UnusableLibraryError, ImportError):
             store.read_whole(path, key)
-            loader = importlib.machinery.ExtensionFileLoader("_probes", str(path))
-            spec = importlib.machinery.ModuleSpec("_probes", loader, origin=str(path))
-            return importlib.util.module_from_spec(spec)
+            return store.import_extension("_probes", path)
     raise _NoProbesError(
         f"the checker's probes are missing or damaged in {beside.parent}",
         "reinstall torch_dlpack_ext or, if that folder is the cache, delete it",
