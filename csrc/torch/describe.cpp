@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "aten_path.h"
+#include "source_link.h"
 
 namespace torch_dlpack_ext {
 namespace {
@@ -123,6 +124,9 @@ c10::StorageImpl* Describer::describe_tensor(PyObject* object, DLTensor& out, Ac
   c10::StorageImpl* storage = storage_of(impl);
   if (storage == nullptr) refuse_without_storage(impl);
   readable_data(*storage);
+  if (const StorageHold* link = linked_hold(*storage); link && link->has_moved()) {
+    refuse_moved_storage();
+  }
   const bool on_meta = storage->device_type() == c10::kMeta;
   const bool fake = (functionalities(impl.key_set()) & fake_key) != 0 ||
                     (on_meta && impl.is_python_dispatch() && is_python_fake(object));

@@ -137,14 +137,20 @@ class Describer {
     }
     // Two values that are not negative cannot overflow the unsigned sum.
     uint64_t end = static_cast<uint64_t>(geometry.offset) + static_cast<uint64_t>(reach.after);
-    if (DLX_UNLIKELY(base == nullptr || reach.before > geometry.offset ||
-                     c10::mul_overflows(end, uint64_t{dtype.itemsize}, &end) ||
-                     end > storage_bytes)) {
-      refuse("the tensor's storage has ", base == nullptr ? 0 : storage_bytes,
-             " bytes, too few for the view; it was freed or shrunk (as FSDP does between uses),"
-             " so restore it first");
+    if (DLX_UNLIKELY(base == nullptr)) refuse_short_storage(0);
+    if (DLX_UNLIKELY(c10::mul_overflows(end, uint64_t{dtype.itemsize}, &end))) {
+      refuse_short_storage(storage_bytes);
+    }
+    if (DLX_UNLIKELY(reach.before > geometry.offset || end > storage_bytes)) {
+      refuse_short_storage(storage_bytes);
     }
     return static_cast<char*>(base) + geometry.offset * dtype.itemsize;
+  }
+
+  [[noreturn]] DLX_COLD static void refuse_short_storage(size_t bytes) {
+    refuse("the tensor's storage has ", bytes,
+           " bytes, too few for the view; it was freed or shrunk (as FSDP does between uses),"
+           " so restore it first");
   }
 
   static c10::StorageImpl* describe_tensor(PyObject* object, DLTensor& out, Access access);

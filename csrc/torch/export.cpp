@@ -15,7 +15,7 @@ bool owns_its_memory(c10::StorageImpl& storage) {
   // source; holding this tensor too would grow a chain with every round trip.
   return has_torch_allocation(storage) || memory.get() == nullptr ||
          memory.get_deleter() == c10::GetCPUAllocator()->raw_deleter() ||
-         at::MapAllocator::fromDataPtr(memory) != nullptr || linked_hold(storage) != nullptr;
+         at::MapAllocator::fromDataPtr(memory) != nullptr || is_link(storage);
 }
 
 // A write to the source moves the source to new memory, so a reader needs a share of its own.
@@ -32,9 +32,6 @@ StoragePtr share_copy_on_write(c10::StorageImpl& storage, DLTensor& described) {
 // May point `described` at the memory that it holds.
 StorageHold hold(PyObject* object, c10::StorageImpl* storage, DLTensor& described, Access access) {
   if (storage == nullptr) return {};
-  if (const StorageHold* link = linked_hold(*storage); link && link->has_moved()) {
-    refuse_moved_storage();
-  }
   try {
     StoragePtr held =
         access != Access::kWrite && c10::impl::cow::is_cow_data_ptr(storage->data_ptr())

@@ -14,7 +14,8 @@ namespace torch_dlpack_ext {
 // All need the GIL.
 
 DLX_INLINE void borrow_tensor(PyObject* object, DLTensor& out) {
-  if (const c10::TensorImpl* impl = Describer::find_tuned(object)) {
+  const c10::TensorImpl* impl = Describer::find_tuned(object);
+  if (impl != nullptr && !is_link(*storage_of(*impl))) {
     Describer::describe_tuned(*impl, writable_data(*storage_of(*impl)), out);
   } else {
     Describer::describe(object, out, Access::kWrite);
@@ -23,7 +24,8 @@ DLX_INLINE void borrow_tensor(PyObject* object, DLTensor& out) {
 
 // Leaves a copy-on-write tensor shared.
 DLX_INLINE void borrow_tensor_read_only(PyObject* object, DLTensor& out) {
-  if (const c10::TensorImpl* impl = Describer::find_tuned(object)) {
+  const c10::TensorImpl* impl = Describer::find_tuned(object);
+  if (impl != nullptr && !is_link(*storage_of(*impl))) {
     Describer::describe_tuned(*impl, const_cast<void*>(readable_data(*storage_of(*impl))), out);
   } else {
     Describer::describe(object, out, Access::kRead);

@@ -23,9 +23,9 @@ bool has_weak_callback(PyObject* object) {
   return false;
 }
 
-void delete_link(void* hold) { delete static_cast<StorageHold*>(hold); }
-
 }  // namespace
+
+void delete_link(void* hold) { delete static_cast<StorageHold*>(hold); }
 
 bool may_carry_owner(PyObject* tensor) {
   const auto* plain = reinterpret_cast<PyTypeObject*>(THPVariableClass);
@@ -53,10 +53,6 @@ StoragePtr storage_for_result(const StorageHold& hold) {
                                                        /*allocator=*/nullptr, /*resizable=*/false);
   link->source()->holder.emplace(storage);
   return storage;
-}
-
-const StorageHold* linked_hold(c10::StorageImpl& storage) noexcept {
-  return storage._mutable_data_ptr_no_checks().cast_context<StorageHold>(delete_link);
 }
 
 }  // namespace torch_dlpack_ext

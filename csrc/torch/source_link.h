@@ -19,7 +19,16 @@ bool may_carry_owner(PyObject* tensor);
 // For a hold with a source: its storage where the source may die, else a link to it.
 StoragePtr storage_for_result(const StorageHold& hold);
 
+void delete_link(void* hold);
+
 // The hold inside a link; NULL for any other storage.
-const StorageHold* linked_hold(c10::StorageImpl& storage) noexcept;
+DLX_INLINE const StorageHold* linked_hold(c10::StorageImpl& storage) noexcept {
+  return storage._mutable_data_ptr_no_checks().cast_context<StorageHold>(delete_link);
+}
+
+// A link dangles once its source's storage has moved. Only Describer::describe() checks for that.
+DLX_INLINE bool is_link(c10::StorageImpl& storage) noexcept {
+  return DLX_UNLIKELY(!storage.resizable()) && linked_hold(storage) != nullptr;
+}
 
 }  // namespace torch_dlpack_ext

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import SANITIZED, multiply_add, probe_kernels, run, same_storage
 from support.operators import define, is_direct, python_frames_of
-from support.special import shrunk
+from support.special import orphaned, shrunk
 from tools import cxx
 from torch_dlpack_ext import LazyKernel
 from torch_dlpack_ext.conformance._raw import Table, resident_bytes
@@ -37,6 +37,12 @@ def test_no_python_runs_where_the_abi_is_known(wrap):
     assert torch.equal(operator(X, X, X), X * X + X)
     assert (python_frames_of(lambda: operator(X, X, X)) == []) == IS_KNOWN
     assert is_direct(lambda: operator(X, X, X))
+
+
+def test_memory_that_has_moved_is_not_read(route):
+    x = orphaned()
+    with pytest.raises(BufferError, match="memory is gone"):
+        route(define(multiply_add(), schema=THREE))(x, x, x)
 
 
 def test_it_needs_a_schema():

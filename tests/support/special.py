@@ -4,6 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+import torch_dlpack_ext
+
 
 class Wrapper(torch.Tensor):
     @classmethod
@@ -55,6 +57,15 @@ def wrapper(*shape):
 
 # Before 2.9, torch's own __dlpack__ refuses a shrunk storage, and its error stands.
 SHRUNK_ERROR = BufferError if torch.__version__ >= "2.9" else RuntimeError
+
+
+def orphaned():
+    """A round trip that holds its source, whose memory has since moved."""
+    source = torch.frombuffer(bytearray(24), dtype=torch.float)
+    source.owner = object()
+    result = torch_dlpack_ext.from_dlpack(source)
+    source.share_memory_()
+    return result
 
 
 def shrunk(size):

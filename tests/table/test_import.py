@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import DTYPES, assert_refused, bytes_of, same_storage
-from support.special import CONTEXTS
+from support.special import CONTEXTS, orphaned
 from torch_dlpack_ext import from_dlpack, to_dlpack
 from torch_dlpack_ext.conformance import _raw
 from torch_dlpack_ext.conformance._raw import DLTensor, Foreign
@@ -235,10 +235,8 @@ def test_own_export_whose_storage_has_moved_is_not_read(table, move):
             from_dlpack(capsule, copy=copy)
 
 
-def test_a_result_whose_source_has_moved_is_not_read(table):
-    source = torch.frombuffer(bytearray(24), dtype=torch.half)
-    source.owner = object()
-    result = from_dlpack(source)
-    source.share_memory_()
+def test_a_result_whose_source_has_moved_is_not_read(slot):
+    result = orphaned()
+    assert_refused(slot(result), "memory is gone")
     with pytest.raises(BufferError, match="memory is gone"):
         from_dlpack(result, copy=True)
