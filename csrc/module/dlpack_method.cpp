@@ -4,7 +4,9 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <algorithm>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include <dlx/python/protocol.h>
@@ -34,8 +36,8 @@ struct TorchRequest {
 
 // The original also takes other forms. Whether it will copy or move must still be known.
 DLX_COLD py::ExportRequest read_placement(PyObject* dl_device, PyObject* copy) {
-  auto request =
-      py::ExportRequest::read(nullptr, nullptr, dl_device, nullptr).value_or(py::ExportRequest());
+  auto request = py::ExportRequest::read_loosely(nullptr, nullptr, dl_device, nullptr)
+                     .value_or(py::ExportRequest());
   if (copy == Py_True || copy == Py_False) request.copy = copy == Py_True;
   return request;
 }
@@ -113,28 +115,6 @@ DLX_NOINLINE void exchange_streams(const MethodCall& call) {
   throw;
 }
 
-// For a request that copies, or that is not valid.
-DLX_NOINLINE py::Ref delegate(const MethodCall& call, const TorchRequest& request) {
-  const bool copies = request.standard.copy.value_or(request.moves);
-  std::vector<PyObject*> args = call.arguments();
-  py::Ref resolved;
-  try {
-    if (copies) resolved = resolve_values(args[0]);
-    if (resolved) args[0] = resolved.get();
-    DLTensor unused;
-    Describer::describe(args[0], unused, Access::kRead);
-  } catch (const dlx::Error&) {
-    refuse_after_original(call);
-  }
-  try {
-    return call.original(args);
-  } catch (const py::PythonError& error) {
-    if (!request.moves || copies || !error.matches(PyExc_ValueError)) throw;
-  }
-  raise_error("CopyNeededError", "cannot move the tensor from " + unwrap(args[0]).device().str() +
-                                     " to dl_device with copy=False; pass copy=None or copy=True");
-}
-
 // Where torch's own capsules do, the last axes get the stride 1 if they have one element. Some
 // consumers know a contiguous array by that.
 [[maybe_unused]] void rewrite_unused_strides(const DLTensor& exported) {
@@ -152,6 +132,46 @@ DLX_INLINE dlx::Tensor export_as_requested(const MethodCall& call, const TorchRe
   } catch (const dlx::Error&) {
     refuse_after_original(call);
   }
+}
+
+// The original's capsule would change with the tensor. If it shows the tensor's own memory, this
+// gives one of ours in the same form.
+py::Ref replace_capsule(const MethodCall& call, py::Ref capsule) {
+  if (!PyCapsule_CheckExact(capsule.get())) return capsule;
+  DLTensor described;
+  Describer::describe(call.args[0], described, Access::kRead);
+  const dlx::View own(described);
+  dlx::Tensor theirs = py::from_capsule(capsule.get());
+  const dlx::View view = theirs.view();
+  TorchRequest request{{}, view.is_read_only()};
+  request.standard.format = theirs.format();
+  const bool is_own_memory = dlx::same(view.device(), own.device()) &&
+                             (own.element_count() == 0 || view.address() == own.address());
+  return py::to_capsule(is_own_memory ? export_as_requested(call, request) : std::move(theirs),
+                        request.standard.format);
+}
+
+// For a request that copies, that has an unusual form, or that is not valid.
+DLX_NOINLINE py::Ref delegate(const MethodCall& call, const TorchRequest& request) {
+  const bool copies = request.standard.copy.value_or(request.moves);
+  std::vector<PyObject*> args = call.arguments();
+  py::Ref resolved;
+  try {
+    if (copies) resolved = resolve_values(args[0]);
+    if (resolved) args[0] = resolved.get();
+    DLTensor unused;
+    Describer::describe(args[0], unused, Access::kRead);
+  } catch (const dlx::Error&) {
+    refuse_after_original(call);
+  }
+  if (copies) return call.original(args);
+  try {
+    return replace_capsule(call, call.original());
+  } catch (const py::PythonError& error) {
+    if (!request.moves || !error.matches(PyExc_ValueError)) throw;
+  }
+  raise_error("CopyNeededError", "cannot move the tensor from " + unwrap(args[0]).device().str() +
+                                     " to dl_device with copy=False; pass copy=None or copy=True");
 }
 
 // Empty where torch has a route of its own (XLA), or an answer of its own: a refusal for the meta
@@ -176,8 +196,28 @@ py::Ref dlpack(const MethodCall& call) {
   return MethodCall::answer(py::to_capsule(std::move(exported), request.standard.format));
 }
 
+py::Ref legacy_to_dlpack(const MethodCall& call);
+
+// Torch also takes the tensor by the keyword `data`.
+DLX_COLD py::Ref to_dlpack_by_keyword(const MethodCall& call) {
+  if (call.keywords == nullptr) return call.original();
+  const py::Ref names = py::checked(PySequence_List(call.keywords));
+  const Py_ssize_t at =
+      PySequence_Index(names.get(), py::checked(PyUnicode_FromString("data")).get());
+  if (at < 0) {
+    PyErr_Clear();
+    return call.original();
+  }
+  std::vector<PyObject*> args = call.arguments();
+  std::rotate(args.begin(), args.begin() + at, args.begin() + at + 1);
+  PySequence_DelItem(names.get(), at);
+  const py::Ref others = args.size() > 1 ? py::checked(PyList_AsTuple(names.get())) : py::Ref();
+  return legacy_to_dlpack({call.method, args.data(), 1, others.get()});
+}
+
 py::Ref legacy_to_dlpack(const MethodCall& call) {
-  if (call.count() == 0 || !is_tensor(call.args[0])) return call.original();
+  if (call.count() == 0) return to_dlpack_by_keyword(call);
+  if (!is_tensor(call.args[0])) return call.original();
   const std::optional<c10::Device> device = device_to_export_from(unwrap(call.args[0]));
   if (!device) return call.original();
   if (call.count() != 1 || call.keywords != nullptr) {

@@ -21,6 +21,7 @@ from support.special import (
     Unwrapping,
     conjugated,
     negated,
+    orphaned,
     shrunk,
     wrapper,
 )
@@ -225,9 +226,43 @@ def test_to_dlpack_is_covered_and_restored(module):
 
 @needs_torch("2.9")
 def test_a_list_for_max_version_changes_nothing_else():
-    with pytest.raises(BufferError):
-        torch.ones(1).__dlpack__(max_version=[1, 0], dl_device=(2, 0), copy=False)
+    for device in ((2, 0), [2, 0]):
+        with pytest.raises(BufferError):
+            torch.ones(1).__dlpack__(max_version=[1, 0], dl_device=device, copy=False)
     assert torch.from_dlpack(negated().__dlpack__(max_version=[1, 0], copy=True)).tolist() == [-2]
+
+
+UNUSUAL = {
+    "list": lambda t: t.__dlpack__(max_version=[1, 0]),
+    "three numbers": lambda t: t.__dlpack__(max_version=(1, 0, 0)),
+    "NumPy's integers": lambda t: t.__dlpack__(max_version=(np.int64(0), np.int64(8))),
+    "list for the device": lambda t: t.__dlpack__(dl_device=[1, 0]),
+    "to_dlpack with an option": lambda t: torch.to_dlpack(t, copy=False),
+    "to_dlpack by keyword": lambda t: torch.to_dlpack(data=t),
+    "to_dlpack with both": lambda t: torch.to_dlpack(copy=None, data=t, dl_device=None),
+}
+
+
+@needs_torch("2.9")
+@pytest.mark.parametrize("form", UNUSUAL)
+@pytest.mark.parametrize("dress", [lambda t: t, torch._lazy_clone], ids=["plain", "lazy clone"])
+def test_an_unusual_request_gets_our_capsule_and_our_refusals(form, dress):
+    source = dress(_shared := torch.ones(4))
+    capsule = UNUSUAL[form](source)
+    assert ("versioned" in repr(capsule)) == (form in ("list", "three numbers"))
+    address = source.data_ptr()
+    source.set_(torch.zeros(8))
+    result = torch.from_dlpack(capsule)
+    assert (result.data_ptr(), result.tolist()) == (address, [1] * 4)
+    with pytest.raises(BufferError, match="resolve_neg"):
+        UNUSUAL[form](negated())
+
+
+@needs_torch("2.9")
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_result_whose_source_has_moved_is_not_read(copy):
+    with pytest.raises(BufferError, match="memory is gone"):
+        orphaned().__dlpack__(copy=copy)
 
 
 def test_a_subclass_is_corrected_too():

@@ -45,6 +45,13 @@ struct ExportRequest : ExportOptions {
     return request;
   }
 
+  // As read(), but a pair may also be a list, or hold NumPy's integers.
+  static std::optional<ExportRequest> read_loosely(PyObject* stream, PyObject* max_version,
+                                                   PyObject* dl_device, PyObject* copy) {
+    return read(stream, detail::plain_pair(max_version).get(), detail::plain_pair(dl_device).get(),
+                copy);
+  }
+
   // The consumer's stream as a native handle, for data on `where`. Empty where there is nothing to
   // wait for. Throws for a number that the protocol forbids there.
   std::optional<void*> stream_on(DLDevice where) const {
@@ -76,8 +83,7 @@ Ref answer(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* ke
   PyObject* values[4] = {};
   read_keywords("__dlpack__", 0, args, count, keywords, names, values);
   const auto [stream, max_version, dl_device, copy] = values;
-  const auto request = ExportRequest::read(stream, plain_pair(max_version).get(),
-                                           plain_pair(dl_device).get(), nullptr);
+  const auto request = ExportRequest::read_loosely(stream, max_version, dl_device, nullptr);
   if (!request)
     fail(ErrorKind::kType, "max_version and dl_device must each be a tuple of two ints");
 
