@@ -124,23 +124,34 @@ DLX_NOINLINE py::Ref DirectRoute::run_with_outputs(const Backend& backend, PyObj
   PyObject* arguments[kMostArguments];
   std::fill_n(arguments, count, nullptr);
   Temporaries made;
+  const c10::StorageImpl* storages[kMostArguments];
+  const auto storage_now = [&](const Output& output) {
+    return storage_of(*unwrap(arguments[output.position]).unsafeGetTensorImpl());
+  };
   for (const Output& output : outputs) {
     arguments[output.position] = made.keep(
         output.make
             ? py::checked(PyObject_Vectorcall(output.make.get(), values, signature_.positional,
                                               signature_.keywords.get()))
             : new_tensor_like(*unwrap(values[output.like]).unsafeGetTensorImpl()));
+    storages[output.position] = storage_now(output);
   }
   for (size_t at = 0, next = 0; at < count; ++at) {
     if (arguments[at] == nullptr) arguments[at] = values[next++];
   }
   run(backend, arguments, gpu);
-  if (outputs.size() == 1) return py::Ref::share(arguments[outputs[0].position]);
-  py::Ref tuple = py::checked(PyTuple_New(static_cast<Py_ssize_t>(outputs.size())));
+  py::Ref result = outputs.size() == 1
+                       ? py::Ref::share(arguments[outputs[0].position])
+                       : py::checked(PyTuple_New(static_cast<Py_ssize_t>(outputs.size())));
+  // The kernel may have pointed an output at other memory, such as an input's.
+  bool were_kept = true;
   for (size_t at = 0; at < outputs.size(); ++at) {
-    PyTuple_SET_ITEM(tuple.get(), at, Py_NewRef(arguments[outputs[at].position]));
+    const size_t position = outputs[at].position;
+    were_kept &= storage_now(outputs[at]) == storages[position];
+    if (outputs.size() > 1) PyTuple_SET_ITEM(result.get(), at, Py_NewRef(arguments[position]));
   }
-  return tuple;
+  if (DLX_UNLIKELY(!were_kept)) return check_result(result, values);
+  return result;
 }
 
 DLX_NOINLINE py::Ref DirectRoute::check_result(const py::Ref& result,

@@ -233,6 +233,24 @@ def test_outputs_like_an_argument(route, mutates_args):
     assert is_direct(lambda: operator(X, count))
 
 
+@pytest.mark.parametrize("victim", ["x", "first"])
+def test_an_output_that_the_kernel_made_an_alias_is_refused(route, victim):
+    def alias(first: Tensor, second: Tensor, x: Tensor) -> None:
+        second.set_(x if victim == "x" else first)
+
+    outputs = {"first": "x", "second": "x"}
+    with pytest.raises(RuntimeError, match="alias"):
+        route(define(alias, mutates_args=outputs, outputs=outputs))(X)
+
+
+def test_an_output_may_get_new_memory(route):
+    def replace(out: Tensor, x: Tensor) -> None:
+        out.set_(x + 1)
+
+    operator = define(replace, mutates_args=["out"], outputs={"out": "x"})
+    assert route(operator)(X).tolist() == (X + 1).tolist()
+
+
 def test_an_output_follows_the_modes_as_torch_empty_does(route):
     operator = define(
         lambda out, x: None, schema="(Tensor(a!) out, Tensor x) -> ()", outputs={"out": "x"}
