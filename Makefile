@@ -61,10 +61,13 @@ format: .venv/ready
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
+# A missed target does not stop the later rows.
 bench: library .envs/cuda/ready
-	$(BIN)/python -m benchmarks
-	$(CUDA_PYTHON) -m benchmarks --only operators --chart docs/calls.svg
-	$(STANDIN) -m benchmarks --only cuda
+	failed=0; \
+	$(BIN)/python -m benchmarks || failed=1; \
+	$(CUDA_PYTHON) -m benchmarks --only operators --chart docs/calls.svg || failed=1; \
+	$(STANDIN) -m benchmarks --only cuda || failed=1; \
+	exit $$failed
 
 mutants: .envs/cuda/ready
 	$(STANDIN) -m tools.mutants

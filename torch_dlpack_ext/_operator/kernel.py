@@ -17,7 +17,7 @@ from .schema import Signature
 class LazyKernel:
     """A kernel that is compiled or loaded at its first call.
 
-    `load` takes no arguments and returns the kernel. It runs once, never while a graph is traced,
+    `load` takes no arguments and returns the kernel. It runs at the first call with real tensors,
     and again only if it raised. A tvm-ffi function is from then on called as if it had been given
     itself.
     """
