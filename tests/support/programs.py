@@ -299,6 +299,8 @@ def main(seed, step):
         import torch_dlpack_ext
 
         assert torch_dlpack_ext.install(protocol=True).active
+    else:
+        assert "torch_dlpack_ext" not in sys.modules
     torch.set_num_threads(1)
     # First uses import modules, which the children would each do again.
     torch.use_deterministic_algorithms(False)

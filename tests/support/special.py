@@ -4,8 +4,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-import torch_dlpack_ext
-
 
 class Wrapper(torch.Tensor):
     @classmethod
@@ -61,6 +59,8 @@ SHRUNK_ERROR = BufferError if torch.__version__ >= "2.9" else RuntimeError
 
 def orphaned():
     """A round trip that holds its source, whose memory has since moved."""
+    import torch_dlpack_ext  # only here: the differential test's stock side uses this module too
+
     source = torch.frombuffer(bytearray(24), dtype=torch.float)
     source.owner = object()
     result = torch_dlpack_ext.from_dlpack(source)
