@@ -60,6 +60,12 @@ INTENDED = {
     "Kind of refusal": lambda d: (
         d.refused and d.source in ("meta", "sparse", "parameter") and d.stock is not None
     ),
+    "Leak on refusal": lambda d: (
+        torch.__version__.startswith("2.10.")
+        and d.source == "meta"
+        and d.fact.startswith("freed")
+        and d.ours is True
+    ),
     "Changed source": lambda d: (
         d.after("source.data = result", "transpose source")
         and (d.fact == "crash" or (d.fact in VALUES and d.shares and d.route != "allocator"))
@@ -97,6 +103,7 @@ INTENDED = {
     ),
 }
 ONLY_ON_SOME_VERSIONS = {
+    "Leak on refusal",
     "Contiguous copies",
     "Unused strides",
     "Changed source",
