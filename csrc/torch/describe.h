@@ -137,6 +137,7 @@ class Describer {
     }
     // Two values that are not negative cannot overflow the unsigned sum.
     uint64_t end = static_cast<uint64_t>(geometry.offset) + static_cast<uint64_t>(reach.after);
+    // Joined in one condition, these tests cost a borrow about three more instructions with g++.
     if (DLX_UNLIKELY(base == nullptr)) refuse_short_storage(0);
     if (DLX_UNLIKELY(c10::mul_overflows(end, uint64_t{dtype.itemsize}, &end))) {
       refuse_short_storage(storage_bytes);

@@ -19,6 +19,7 @@ bool may_carry_owner(PyObject* tensor);
 // For a hold with a source: its storage where the source may die, else a link to it.
 StoragePtr storage_for_result(const StorageHold& hold);
 
+// The deleter of a link's memory, by which a link is recognised.
 void delete_link(void* hold);
 
 // The hold inside a link; NULL for any other storage.
@@ -26,7 +27,8 @@ DLX_INLINE const StorageHold* linked_hold(c10::StorageImpl& storage) noexcept {
   return storage._mutable_data_ptr_no_checks().cast_context<StorageHold>(delete_link);
 }
 
-// A link dangles once its source's storage has moved. Only Describer::describe() checks for that.
+// A link dangles once its source's storage has moved. Only Describer::describe() checks for that,
+// so the tuned borrows leave a link to it. A tuned export takes only torch's own allocations.
 DLX_INLINE bool is_link(c10::StorageImpl& storage) noexcept {
   return DLX_UNLIKELY(!storage.resizable()) && linked_hold(storage) != nullptr;
 }
