@@ -38,6 +38,8 @@ if sys.platform == "linux":
     _COMPILE_FLAGS += ["-fno-plt"]
     _LINK_FLAGS += ["-ldl"]
 
+_ALL_SOURCES = ("torch/**/*.cpp", "convert/*.cpp", "operator/**/*.cpp", "module/*.cpp")
+
 
 def _sources(*patterns: str) -> list[Path]:
     found = (path for pattern in patterns for path in sorted(SOURCE_DIR.glob(pattern)))
@@ -49,15 +51,16 @@ def _units() -> dict[str, list[Path]]:
 
     Only the operators need the dispatcher's headers, which take as long as the rest's own code.
     """
-    operators = _sources("operator/*.cpp", "module/operator*.cpp")
-    table = [path for path in _sources("torch/*.cpp", "module/*.cpp") if path not in operators]
+    operators = _sources("operator/**/*.cpp", "module/operator*.cpp")
+    table = [path for path in _sources(*_ALL_SOURCES) if path not in operators]
     return {"table.cpp": table, "operators.cpp": operators}
 
 
 def unity_source(key: str, sources: Sequence[Path] = ()) -> str:
     """The given sources, or else all, as one unit."""
-    sources = sources or _sources("torch/*.cpp", "operator/*.cpp", "module/*.cpp")
-    includes = "".join(f'#include "{path.parent.name}/{path.name}"\n' for path in sources)
+    sources = sources or _sources(*_ALL_SOURCES)
+    names = (path.relative_to(SOURCE_DIR).as_posix() for path in sources)
+    includes = "".join(f'#include "{name}"\n' for name in names)
     return f'#define TORCH_DLPACK_EXT_KEY "{key}"\n{includes}'
 
 

@@ -27,7 +27,7 @@ def plant_switches(copy: Path) -> list[str]:
         shutil.copytree(ROOT / name, copy / name)
     shutil.copy(ROOT / "pyproject.toml", copy)
     conditions = []
-    for source in sorted(copy.glob("csrc/operator/*")):
+    for source in sorted(copy.glob("csrc/operator/**/*.*")):
         text = source.read_text()
         found = [name for _, name in _GUARD.findall(text)]
         if len(found) != text.count('// Guard "'):

@@ -17,8 +17,8 @@ from ._operator.accelerate import Acceleration, accelerate
 from ._operator.accelerate import accelerate_from_environment as _accelerate_from_environment
 from ._operator.custom_op import custom_op
 from ._operator.explain import Explanation, explain
-from ._operator.lazy import LazyKernel
-from ._operator.profiler import Profile, profile
+from ._operator.kernels.lazy import LazyKernel
+from ._operator.profiling.profiler import Profile, profile
 from ._status import Status, status
 
 try:

@@ -2,9 +2,10 @@
 
 #include <dlx/python/guard.h>
 
+#include "../convert/functions.h"
+#include "../convert/native_method.h"
 #include "../torch/current_stream.h"
 #include "../torch/torch_table.h"
-#include "native_method.h"
 
 // The build defines it; the loader looks for it in the file before loading.
 #ifndef TORCH_DLPACK_EXT_KEY

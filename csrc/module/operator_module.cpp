@@ -7,9 +7,9 @@
 
 #include <dlx/python/guard.h>
 
-#include "../operator/gradient.h"
-#include "../operator/results.h"
-#include "native_method.h"
+#include "../convert/native_method.h"
+#include "../operator/kernel/results.h"
+#include "../operator/route/gradient.h"
 #include "operator_functions.h"
 #include "operator_route.h"
 

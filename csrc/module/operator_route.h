@@ -1,8 +1,8 @@
 // A Route as a Python object, and trying a call on it.
 #pragma once
 
-#include "../operator/decide.h"
-#include "../operator/run.h"
+#include "../operator/route/decide.h"
+#include "../operator/route/run.h"
 
 namespace torch_dlpack_ext::binding {
 

@@ -11,7 +11,7 @@
 #include "devices.h"
 #include "dtypes.h"
 #include "errors.h"
-#include "storage_hold.h"
+#include "own/storage_hold.h"
 
 namespace torch_dlpack_ext {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <dlx/tensor.h>
 
-#include "storage_hold.h"
+#include "own/storage_hold.h"
 
 namespace torch_dlpack_ext {
 

@@ -5,7 +5,7 @@
 #include <dlx/python/lifetime.h>
 
 #include "describe.h"
-#include "flat_release.h"
+#include "own/flat_release.h"
 
 namespace torch_dlpack_ext {
 namespace {

@@ -12,8 +12,8 @@
 
 #include <dlx/python/object.h>
 
+#include "own/pins.h"
 #include "ownership_lock.h"
-#include "pins.h"
 
 namespace torch_dlpack_ext {
 

@@ -3,7 +3,7 @@
 #include <ATen/MapAllocator.h>
 #include <c10/core/impl/COW.h>
 
-#include "read_only.h"
+#include "own/read_only.h"
 
 namespace torch_dlpack_ext {
 namespace {

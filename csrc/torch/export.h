@@ -7,7 +7,7 @@
 
 #include "describe.h"
 #include "link.h"
-#include "storage_hold.h"
+#include "own/storage_hold.h"
 #include "sweep.h"
 
 namespace torch_dlpack_ext {

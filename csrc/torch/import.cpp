@@ -7,9 +7,9 @@
 #include "devices.h"
 #include "dtypes.h"
 #include "errors.h"
-#include "flat_release.h"
 #include "link.h"
-#include "read_only.h"
+#include "own/flat_release.h"
+#include "own/read_only.h"
 #include "round_trip.h"
 
 namespace torch_dlpack_ext {

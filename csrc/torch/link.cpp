@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "errors.h"
-#include "read_only.h"
+#include "own/read_only.h"
 
 namespace torch_dlpack_ext {
 namespace {

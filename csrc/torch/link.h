@@ -8,7 +8,7 @@
 
 #include <cstddef>
 
-#include "storage_hold.h"
+#include "own/storage_hold.h"
 
 namespace torch_dlpack_ext {
 

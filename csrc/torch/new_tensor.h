@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "fields.h"
-#include "storage_hold.h"
+#include "own/storage_hold.h"
 
 namespace torch_dlpack_ext {
 

@@ -4,7 +4,7 @@
 #include "claim.h"
 #include "import.h"
 #include "link.h"
-#include "pins.h"
+#include "own/pins.h"
 #include "sweep.h"
 
 namespace torch_dlpack_ext {

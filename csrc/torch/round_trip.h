@@ -6,7 +6,7 @@
 
 #include <dlx/view.h>
 
-#include "storage_hold.h"
+#include "own/storage_hold.h"
 
 namespace torch_dlpack_ext {
 

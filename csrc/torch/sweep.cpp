@@ -13,8 +13,8 @@
 
 #include "describe.h"
 #include "link.h"
+#include "own/read_only.h"
 #include "reachability.h"
-#include "read_only.h"
 #include "result_impl.h"
 #include "torch_function.h"
 

@@ -39,6 +39,6 @@ def test_python_side():
 
 
 def test_blocks_across_threads():
-    sources = [NATIVE / "kit_threads.cpp", cxx.ROOT / "csrc/torch/block_pool.cpp"]
+    sources = [NATIVE / "kit_threads.cpp", cxx.ROOT / "csrc/torch/own/block_pool.cpp"]
     program = cxx.build(sources, [*cxx.kit_flags(), *STRICT, "-O1", "-fsanitize=thread"])
     assert_ran(run_sanitized(program), 1)

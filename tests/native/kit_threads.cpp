@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "../../csrc/torch/block_pool.h"
+#include "../../csrc/torch/own/block_pool.h"
 
 namespace {
 

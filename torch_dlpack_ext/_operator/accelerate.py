@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from . import attach, self_test
+from . import self_test
 from .native import lock, native
+from .routes import attach
 from .torch_internals import TORCHS_NAMESPACES, names
 
 VARIABLE = "TORCH_DLPACK_EXT_ACCELERATE"

@@ -8,10 +8,13 @@ from typing import Any, overload
 
 import torch
 
-from . import compilers, declaration, definition, self_test, tvm, typed
-from .definition import CustomOp
-from .lazy import LazyKernel
-from .outputs import Like
+from . import self_test
+from .defining import definition
+from .defining.definition import CustomOp
+from .kernels import compilers, tvm, typed
+from .kernels.lazy import LazyKernel
+from .schema import declaration
+from .schema.outputs import Like
 
 
 @overload

@@ -7,16 +7,17 @@ from typing import Any, Literal
 
 import torch
 
-from . import attach, self_test, torch_internals
-from .attach import Attachment
+from . import self_test, torch_internals
+from .kernels.own_kernel import OwnKernel
 from .native import native
-from .own_kernel import OwnKernel
-from .signature import tensors_in
+from .routes import attach
+from .routes.attach import Attachment
+from .schema.signature import tensors_in
 from .torch_internals import names
 
 RouteName = Literal["direct", "gradient", "registered"]
 
-# By the reason in csrc/operator/decide.h.
+# By the reason in csrc/operator/route/decide.h.
 _REASONS = {
     "unbound": "the arguments do not fit the schema, so torch will raise; fix the call",
     "included keys": "a dispatch mode, a torch.func transform or a tracer is active; "

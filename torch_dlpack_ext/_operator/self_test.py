@@ -17,11 +17,12 @@ import torch
 
 from _torch_dlpack_ext import library
 
-from . import definition, torch_internals
-from .attach import Attachment, find_overload
-from .declaration import Declaration
-from .definition import Level
+from . import torch_internals
+from .defining import definition
+from .defining.definition import Level
 from .native import lock, native, unseen
+from .routes.attach import Attachment, find_overload
+from .schema.declaration import Declaration
 from .torch_internals import names
 
 _NAMESPACE = "_torch_dlpack_ext"

@@ -1,0 +1,41 @@
+// Changes of a thread's state that last for a scope.
+#pragma once
+
+#include "../../torch/compat.h"
+
+#include <utility>
+
+namespace torch_dlpack_ext::op {
+
+// Excludes dispatch keys for a scope. Whatever else changes meanwhile stays so.
+class Excluded {
+ public:
+  DLX_INLINE Excluded(const compat::LocalKeys& thread, c10::DispatchKeySet keys)
+      : thread_(thread), added_(keys - thread.get().excluded_) {
+    thread_.set_excluded(thread_.get().excluded_ | added_);
+  }
+  Excluded(const Excluded&) = delete;
+  Excluded& operator=(const Excluded&) = delete;
+  DLX_INLINE ~Excluded() { thread_.set_excluded(thread_.get().excluded_ - added_); }
+
+ private:
+  compat::LocalKeys thread_;
+  c10::DispatchKeySet added_;
+};
+
+// Gives a variable another value for a scope.
+template <class Value>
+class Assigned {
+ public:
+  DLX_INLINE Assigned(Value& variable, Value value)
+      : variable_(variable), before_(std::exchange(variable, value)) {}
+  Assigned(const Assigned&) = delete;
+  Assigned& operator=(const Assigned&) = delete;
+  DLX_INLINE ~Assigned() { variable_ = before_; }
+
+ private:
+  Value& variable_;
+  Value before_;
+};
+
+}  // namespace torch_dlpack_ext::op

@@ -1,0 +1,1 @@
+"""How a call is recorded for autograd."""

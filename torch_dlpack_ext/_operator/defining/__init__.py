@@ -1,0 +1,1 @@
+"""The object that custom_op returns, and its registrations with torch."""

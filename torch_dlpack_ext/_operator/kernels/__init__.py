@@ -1,0 +1,1 @@
+"""The kinds of kernel, and how each is called and checked."""

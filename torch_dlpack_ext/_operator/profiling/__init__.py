@@ -1,0 +1,1 @@
+"""Timing a program's operators, and the report."""

@@ -1,0 +1,1 @@
+"""Reading an operator from the dispatcher, and attaching a route to it."""

@@ -1,0 +1,1 @@
+"""What an operator declares: its signature, outputs and shapes."""

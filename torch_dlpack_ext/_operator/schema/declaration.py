@@ -1,0 +1,86 @@
+"""What the user has declared of a kernel, and the operator's schema that follows from it."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .. import torch_internals
+from .outputs import Like, Outputs
+from .shapes import Shapes, read_shapes
+from .signature import Signature
+
+_TOKEN = re.compile(r""" "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | . """, re.VERBOSE | re.DOTALL)
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
+
+
+def _parameter_texts(schema: str) -> list[str]:
+    """As written, since torch prints some defaults in a form that it cannot read."""
+    items, depth = [""], 0
+    for token in _TOKEN.findall(schema[schema.index("(") + 1 :]):
+        depth += (token in "([") - (token in ")]")
+        if depth < 0:
+            break
+        if token == "," and depth == 0:
+            items.append("")
+        else:
+            items[-1] += token
+    return [item.strip() for item in items if item.strip() not in ("", "*")]
+
+
+def infer(function: Callable[..., Any], mutates_args: Any, tags: Any) -> tuple[str, dict[str, Any]]:
+    """The function's schema, and its own defaults."""
+    schema = torch_internals.infer_schema(function, mutates_args, tags)
+    parameters = inspect.signature(function).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    for name, value in defaults.items():
+        if isinstance(value, str):  # torch puts it between quotes as it is
+            schema = schema.replace(f' {name}="{value}"', f' {name}="{value.translate(_ESCAPES)}"')
+    return schema, defaults
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    kernel: Signature
+    """The kernel's own, with the outputs as arguments."""
+    signature: Signature
+    """The operator's, which returns them."""
+    schema: str
+    outputs: Outputs
+    shapes: Shapes | None
+
+    @classmethod
+    def read(
+        cls,
+        name: str,
+        schema: str,
+        defaults: Mapping[str, Any],
+        outputs: Mapping[str, Like],
+        shapes: Mapping[str, str] | None = None,
+    ) -> Declaration:
+        def parse(text: str) -> Signature:
+            return Signature(name, torch.parse_schema(f"kernel{text}"), defaults)
+
+        kernel = signature = parse(schema)
+        if outputs:
+            if kernel.results:
+                raise ValueError(
+                    f"{schema} returns a result; with `outputs`, make the kernel return None"
+                )
+            texts = zip(kernel.parameters, _parameter_texts(schema), strict=True)
+            kept = [
+                (each.is_keyword_only, text) for each, text in texts if each.name not in outputs
+            ]
+            keywords = [text for by_keyword, text in kept if by_keyword]
+            arguments = [text for by_keyword, text in kept if not by_keyword]
+            arguments += ["*", *keywords] if keywords else []
+            schema = f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(outputs))})"
+            signature = parse(schema)
+        declared = read_shapes(shapes, signature, [*outputs]) if shapes else None
+        allocated = Outputs(kernel, signature, outputs, declared)
+        return cls(kernel, signature, schema, allocated, declared)
