@@ -42,10 +42,15 @@ def environment_for(python: str) -> dict[str, str]:
 def compile_library(python: str, log: Path) -> failure.UnavailableError | None:
     """Into the log's folder. The log stays only if it explains a failure."""
     command = [python, "-m", f"{PRIVATE_PACKAGE}.compile", str(log.parent)]
-    with log.open("wb") as output:
-        code = subprocess.call(
-            command, cwd=ROOT, env=environment_for(python), stdout=output, stderr=output
-        )
+
+    def compile_with(*options: str) -> int:
+        variables = environment_for(python)
+        with log.open("ab") as output:
+            return subprocess.call(
+                [*command, *options], cwd=ROOT, env=variables, stdout=output, stderr=output
+            )
+
+    code = failure.compile_with_fallback(compile_with, log)
     print(log.read_bytes().decode("ascii", "ignore"), flush=True)
     error = failure.diagnose(log, code) if code != 0 else None
     if error is None or error.cause == failure.NO_TORCH:

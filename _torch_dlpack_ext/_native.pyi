@@ -20,15 +20,16 @@ def from_dlpack(
     It tries the object's exchange table, then its `__dlpack__`. A subclass's own `__dlpack__` or
     `__torch_function__` comes before a table that it inherits. Device data is ready on torch's
     current stream, but a bare capsule is taken as it comes. Under torch.compile the call is a graph
-    break. A read-only, JAX or TensorFlow array is shared until the first write, which copies it.
+    break. A write to the result never changes a read-only, JAX or TensorFlow array: on the CPU and
+    from torch 2.13 it is shared until the first write, and elsewhere it is copied at once.
     A torch tensor's result shares its version counter, as that of detach() does.
 
     Args:
         ext_tensor: The array or the capsule.
         device: Anything that torch.device() takes. None keeps the source's.
         copy: True always copies. False never does: it shares a read-only array for good, with a
-            UserWarning once per process. None copies at once only for another device, a
-            reversed axis, misaligned elements, or a producer that cannot share. A copy is
+            UserWarning once per process. None also copies for another device, a reversed
+            axis, misaligned elements, or a producer that cannot share. Such a copy is
             contiguous, resolves the conjugate and negative bits, and leaves a lazy clone shared.
             Copying a foreign GPU array waits for the stream, so it fails during graph capture.
         require_contiguous: Refuse a result that is not row-major.
@@ -37,10 +38,10 @@ def from_dlpack(
 
     Raises:
         BufferError: A requirement is not met, copy=False forbids a copy, the tensor requires grad,
-            or the table refuses it. For a forbidden move it is also a ValueError, as in torch.
+            or the table refuses it. For a forbidden copy it is also a ValueError.
         torch.OutOfMemoryError: There is no room for a copy. It is also a MemoryError.
         ValueError: The capsule has been used.
-        TypeError: The object is not an array.
+        TypeError: The object is not an array. It is also an AttributeError.
     """
 
 def to_dlpack(tensor: torch.Tensor, /, *, versioned: bool = True, read_only: bool = False) -> Any:
@@ -90,7 +91,7 @@ class Operators(Protocol):
     ) -> Callable[..., Any]: ...
     def recorded_kernel(self) -> Any: ...
     def shares_memory(self, results: list[Any], arguments: list[Any], /) -> bool: ...
-    def is_copy_on_write(self, value: object, /) -> bool: ...
+    def alias_for_reading(self, value: object, /) -> Any: ...
 
 # The module is loaded by path, so the loader passes it around as a value of this type.
 @type_check_only
@@ -102,7 +103,12 @@ class Native(Protocol):
     from_dlpack: Callable[..., torch.Tensor]
     to_dlpack: Callable[..., Any]
     def dlpack_method(
-        self, original: object, parameters: Container[str], default_stream: object = None, /
+        self,
+        original: object,
+        parameters: Container[str],
+        default_stream: object = None,
+        is_known: bool = True,
+        /,
     ) -> Any: ...
     def legacy_to_dlpack_function(self, original: object, /) -> Any: ...
     def dlpack_device_method(self, original: object, /) -> Any: ...

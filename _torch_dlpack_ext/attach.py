@@ -6,7 +6,7 @@ import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
-from . import tables
+from . import known_code, tables
 from .tables import LEGACY_NAME, STANDARD_NAME
 
 if TYPE_CHECKING:
@@ -95,20 +95,28 @@ def replace_table(patches: Patches, native: Native | None, force: bool) -> bool:
     return False
 
 
+def _is_stock(method: object) -> bool:
+    return bool(getattr(method, "__globals__", {}).get("__name__") == "torch._tensor")
+
+
+def is_changed(dlpack_method: object) -> bool:
+    """Whether it is torch's own __dlpack__, with rules that we do not know. Ours then calls it."""
+    return _is_stock(dlpack_method) and not known_code.is_known("__dlpack__", dlpack_method)
+
+
 def replace_methods(patches: Patches, native: Native, force: bool) -> None:
     from torch import Tensor
 
     for name in METHOD_NAMES:
         original = _current(Tensor, name)
-        is_stock = getattr(original, "__globals__", {}).get("__name__") == "torch._tensor"
-        if patches.is_in_place(Tensor, name) or not (is_stock or force):
+        if patches.is_in_place(Tensor, name) or not (_is_stock(original) or force):
             continue
         if name == "__dlpack__":
             import inspect
 
             parameters = inspect.signature(original).parameters
             stream = parameters["stream"].default if "stream" in parameters else _ABSENT
-            method = native.dlpack_method(original, parameters, stream)
+            method = native.dlpack_method(original, parameters, stream, not is_changed(original))
         else:
             method = native.dlpack_device_method(original)
         patches.replace(Tensor, name, functools.update_wrapper(method, original))

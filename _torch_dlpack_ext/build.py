@@ -60,12 +60,14 @@ class Build:
         # Empty, as Python imports from it; private, as hosts with no common lock each write a log.
         with tempfile.TemporaryDirectory(dir=self.cache, prefix=settings.SCRATCH_PREFIX) as private:
             private_log = Path(private, "log")
-            try:
-                with private_log.open("wb", buffering=0) as output:
-                    output.write(f"{subprocess.list2cmdline(command)}\n".encode(errors="replace"))
+
+            def compile_with(*options: str) -> int:
+                whole = [*command, *options]
+                with private_log.open("ab", buffering=0) as output:
+                    output.write(f"{subprocess.list2cmdline(whole)}\n".encode(errors="replace"))
                     try:
                         return subprocess.call(
-                            command,
+                            whole,
                             cwd=private,
                             env=environment,
                             stdin=subprocess.DEVNULL,
@@ -76,6 +78,9 @@ class Build:
                     except subprocess.TimeoutExpired:
                         output.write(b"error: not finished after %d s\n" % _TIME_LIMIT_S)
                         return 1
+
+            try:
+                return failure.compile_with_fallback(compile_with, private_log)
             finally:
                 with contextlib.suppress(FileNotFoundError):
                     os.replace(private_log, self.log)
@@ -98,8 +103,7 @@ class Build:
             failure.record_beside(self.log).unlink(missing_ok=True)
             return
         error = failure.diagnose(self.log, exit_code)
-        # Being interrupted or killed says nothing about the next attempt.
-        if exit_code not in (-2, -9, -15):
+        if exit_code not in failure.INTERRUPTED:
             self.record(error)
         raise error.with_log(self.log)
 

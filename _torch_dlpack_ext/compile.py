@@ -46,14 +46,14 @@ def _sources(*patterns: str) -> list[Path]:
     return [path for path in found if not path.name.startswith(".")]
 
 
-def _units() -> dict[str, list[Path]]:
+def _units(with_operators: bool) -> dict[str, list[Path]]:
     """Within a unit, torch's headers are parsed once and calls inline across files.
 
     Only the operators need the dispatcher's headers, which take as long as the rest's own code.
     """
     operators = _sources("operator/**/*.cpp", "module/operator*.cpp")
     table = [path for path in _sources(*_ALL_SOURCES) if path not in operators]
-    return {"table.cpp": table, "operators.cpp": operators}
+    return {"table.cpp": table} | ({"operators.cpp": operators} if with_operators else {})
 
 
 def unity_source(key: str, sources: Sequence[Path] = ()) -> str:
@@ -75,7 +75,7 @@ def _side_by_side(compile_all: Callable[..., list[str]]) -> Callable[..., list[s
     return compile_each
 
 
-def _compile_here(key: str) -> tuple[Path, Path]:
+def _compile_here(key: str, with_operators: bool) -> tuple[Path, Path]:
     """Returns the library, and the checker's probes."""
     import setuptools
     from torch.utils import cpp_extension
@@ -92,13 +92,14 @@ def _compile_here(key: str) -> tuple[Path, Path]:
             self.compiler.compile = _side_by_side(self.compiler.compile)
             super().build_extension(ext)
 
-    units = _units()
+    units = _units(with_operators)
     for name, sources in units.items():
         Path(name).write_text(unity_source(key, sources), encoding="utf-8")
     extension = cpp_extension.CppExtension(  # type: ignore[no-untyped-call]
         "_native",
         list(units),
         include_dirs=[str(SOURCE_DIR), str(SOURCE_DIR / "include")],
+        define_macros=[] if with_operators else [("TORCH_DLPACK_EXT_WITHOUT_OPERATORS", None)],
         extra_compile_args=_COMPILE_FLAGS,
         extra_link_args=_LINK_FLAGS,
     )
@@ -128,7 +129,7 @@ def _remove_abandoned_builds(folder: Path) -> None:
                 shutil.rmtree(leftover)
 
 
-def compile_into(folder: Path, key: str) -> Path:
+def compile_into(folder: Path, key: str, with_operators: bool) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_builds(folder)
     with tempfile.TemporaryDirectory(
@@ -136,7 +137,7 @@ def compile_into(folder: Path, key: str) -> Path:
     ) as private:
         try:
             os.chdir(private)
-            built, probes = _compile_here(key)
+            built, probes = _compile_here(key, with_operators)
             # A library that fails its self-test, or crashes, does so here and is never published.
             trust.protect(built)
             store.load_unchecked(built)
@@ -150,6 +151,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
     parser.add_argument("--key", help="fail unless this interpreter's torch has this key")
+    parser.add_argument("--without-operators", action="store_true", help="build only the table")
     arguments = parser.parse_args()
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     try:
@@ -162,7 +164,7 @@ def main() -> int:
     if arguments.key not in (None, key):
         raise SystemExit(f"error: {torch.__file__} or our sources changed after the program began")
     try:
-        print(compile_into(arguments.folder, key))
+        print(compile_into(arguments.folder, key, not arguments.without_operators))
     except store.UnusableLibraryError as error:
         raise SystemExit(f"error: {error}") from error
     return 0

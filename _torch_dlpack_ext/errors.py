@@ -15,4 +15,8 @@ class StaleTensorError(BufferError, RuntimeError):
 
 
 class CopyNeededError(BufferError, ValueError):
-    """copy=False forbids the move to another device."""
+    """copy=False forbids the copy that is needed."""
+
+
+class NotAnArrayError(TypeError, AttributeError):
+    """The object has no __dlpack__. The array API standard names the second type."""

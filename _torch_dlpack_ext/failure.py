@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from . import trust
@@ -33,6 +34,13 @@ _DIAGNOSES = (
     ),
     (r"sources in .* are not", "the package's C++ sources are missing or damaged", REINSTALL),
 )
+_NOT_TORCHS_FAULT = (
+    *(pattern for pattern, _, _ in _DIAGNOSES),
+    r"has no torch|changed after the program began|not finished after|internal compiler error",
+    r"(?i)signal terminated|due to signal|out of memory|cannot allocate memory|out of heap space",
+)
+# The exit codes for SIGINT, SIGKILL and SIGTERM, which say nothing about the next attempt.
+INTERRUPTED = (-2, -9, -15)
 
 
 class UnavailableError(RuntimeError):
@@ -51,8 +59,25 @@ class UnavailableError(RuntimeError):
         return UnavailableError(f"{self.cause}; the compiler's log is {log}", self.remedy)
 
 
+def _text_of(log: Path) -> str:
+    return log.read_text(encoding="utf-8", errors="replace")
+
+
+def compile_with_fallback(compile_with: Callable[..., int], log: Path) -> int:
+    """Returns the exit code. `compile_with` takes options of compile.py, and adds to the log.
+
+    The operators rely on more of torch than the table does, so a new torch that breaks them still
+    gets the table. A fault of the machine gets no second try, which would lose them for good.
+    """
+    exit_code = compile_with()
+    is_the_machines = any(re.search(pattern, _text_of(log)) for pattern in _NOT_TORCHS_FAULT)
+    if exit_code in (0, *INTERRUPTED) or is_the_machines:
+        return exit_code
+    return compile_with("--without-operators")
+
+
 def diagnose(log: Path, exit_code: int) -> UnavailableError:
-    text = log.read_text(encoding="utf-8", errors="replace")
+    text = _text_of(log)
     if "has no torch: No module named 'torch'" in text:
         return UnavailableError(NO_TORCH, RUN_BUILD)
     for pattern, cause, remedy in _DIAGNOSES:

@@ -51,7 +51,7 @@ def main() -> int:
         say(
             f"Ten million round trips: resident memory grew by {growth} bytes.", growth < FLAT_BYTES
         )
-        show(slots.crowded_imports())
+        show(slots.crowded_exports())
     # Before any operator of ours exists, so that undo() leaves torch wholly as it comes.
     if "accelerate" in arguments.only:
         show(acceleration.run())

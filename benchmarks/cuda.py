@@ -14,7 +14,8 @@ def run() -> dict[str, list[Row]]:
     tensor, side, other = torch.empty(2, 3, 4, device="cuda"), *map(torch.cuda.Stream, [0, 0])
 
     def versus(name: str, slot: str) -> Row:
-        return compare(name, slots.loop(slot, ours, tensor), slots.loop(slot, peer, tensor))
+        timers = slots.loop(slot, ours, tensor), slots.loop(slot, peer, tensor)
+        return compare(name, *timers, 3.5 if slot == "export" else 1)
 
     def exchange(name: str, stream: int) -> Row:
         call = statement("t.__dlpack__(stream=s)", 2000, t=tensor, s=stream)

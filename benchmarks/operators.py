@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tools import cxx
 from torch_dlpack_ext import custom_op
-from torch_dlpack_ext._operator import tvm
+from torch_dlpack_ext._operator.kernels import tvm
 
 from .timing import Row, Timer, compare, statement
 

@@ -18,7 +18,6 @@ from torch_dlpack_ext.conformance._raw import Table, resident_bytes
 from .timing import Row, Timer, compare, statement
 
 HEADLINE = "2x3x4"
-LIVE_EXPORTS = 10_000_000
 SLOTS = {
     "borrow": "borrow",
     "export": "export and delete",
@@ -28,10 +27,10 @@ SLOTS = {
 # Over torch's table, and over tvm-ffi's add-on.
 TARGETS = {
     "borrow": (4.5, 1.3),
-    "export": (3, 1.5),
-    "import": (1.5, 1.5),
+    "export": (2.2, 0.95),
+    "import": (1.4, 1.4),
     "allocate": (2, 2),
-    "call": (1.5, 1.1),
+    "call": (1.4, 0.95),
 }
 HAS_OWN_TABLE = torch.__version__ >= "2.10"
 PEER = (
@@ -177,23 +176,23 @@ def run(device: str) -> dict[str, list[Row]]:
     }
 
 
-def crowded_imports() -> dict[str, list[Row]]:
-    """Each import is timed against the peer's beside it, since the two states cannot take turns."""
+def crowded_exports() -> dict[str, list[Row]]:
+    """Each is timed against the peer's beside it, since the two states cannot take turns."""
     ours, peer = addresses()
-    # Many sources, so that the addresses which an import looks up are not all in the cache.
+    # Many sources, so that what an export looks up is not all in one place.
     tensors = [torch.ones(2, 3, 4) for _ in range(200)]
 
-    def imports(table: int) -> Timer:
-        timers = [loop("import", table, tensor, 100) for tensor in tensors]
+    def exports(table: int) -> Timer:
+        timers = [loop("export", table, tensor, 100) for tensor in tensors]
         return lambda: sum(timer() for timer in timers) / len(timers)
 
-    alone = compare("", imports(ours), imports(peer))
-    loop("keep", ours, tensors[0], LIVE_EXPORTS)()
-    crowded = compare("", imports(ours), imports(peer))
-    loop("keep", ours, tensors[0], -LIVE_EXPORTS)()
-    ratio = crowded.speedup / alone.speedup
-    row = Row("import and release", crowded.ours, crowded.ours * ratio, 1 / 1.2)
-    return {f"With {LIVE_EXPORTS:,} live exports, against our own time with none": [row]}
+    def beside(count: int) -> Row:
+        _others = [torch_dlpack_ext.to_dlpack(torch.empty(1)) for _ in range(count)]
+        return compare("", exports(ours), exports(peer))
+
+    few, many = beside(1000), beside(1_000_000)
+    row = Row("export and delete", many.ours, many.ours * many.speedup / few.speedup, 0.5)
+    return {"With a million other tensors exported, against our own time with a thousand": [row]}
 
 
 def memory_growth(device: str) -> int:

@@ -33,9 +33,9 @@ class Status:
     searched: dict[str, str]
     """Each folder in which the library was looked for, and what was there."""
     caution: str | None = None
-    """Names a switch whose value cannot be read, and a torch newer than any that was tested."""
+    """Names a switch whose value cannot be read, and a torch that we do not fully know."""
     operators: str | None = None
-    """Why no operator has a direct route. This is known from the first definition on."""
+    """Why some or all operators have no direct route. It is known from the first definition on."""
 
 
 def _explain(owner: str | None) -> tuple[str | None, str | None]:
@@ -57,6 +57,11 @@ def _caution() -> str | None:
         cautions.append(
             f"torch {torch.__version__} is newer than any that this package was tested with "
             f"({major}.{minor}); upgrade the package, or run `python -m torch_dlpack_ext check`"
+        )
+    if library.has_native_methods() and attach.is_changed(torch.Tensor.__dlpack__):
+        cautions.append(
+            "this torch's Tensor.__dlpack__ is not one that we know, so ours checks the tensor "
+            "and then calls it, which is slower; upgrade the package"
         )
     return ". ".join(cautions) or None
 

@@ -3,8 +3,6 @@
 
 #include <chrono>
 #include <cstdint>
-#include <cstdlib>
-#include <vector>
 
 #include <dlx/abi.h>
 
@@ -82,18 +80,6 @@ double time_stream(const DLPackExchangeAPI* table, PyObject* tensor, int64_t cal
   const DLDevice device = described.device;
   return time_calls(calls, [&] {
     return table->current_work_stream(device.device_type, device.device_id, &out) == 0;
-  });
-}
-
-// Keeps `calls` more exports alive or, for a negative number, frees that many.
-double time_keep(const DLPackExchangeAPI* table, PyObject* tensor, int64_t calls) {
-  static std::vector<DLManagedTensorVersioned*> kept;
-  return time_calls(std::abs(calls), [&] {
-    if (calls > 0)
-      return table->managed_tensor_from_py_object_no_sync(tensor, &kept.emplace_back()) == 0;
-    release(kept.back());
-    kept.pop_back();
-    return true;
   });
 }
 

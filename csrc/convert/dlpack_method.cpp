@@ -11,12 +11,13 @@
 
 #include <dlx/python/protocol.h>
 
-#include "../torch/copy.h"
+#include "../torch/aten_path.h"
 #include "../torch/current_stream.h"
 #include "../torch/export.h"
 #include "../torch/import.h"
-#include "../torch/torch_function.h"
+#include "copy.h"
 #include "native_method.h"
+#include "torch_function.h"
 
 namespace torch_dlpack_ext::binding {
 namespace {
@@ -24,14 +25,18 @@ namespace {
 namespace py = dlx::python;
 
 // The order of the method's state: each keyword's name, or None where this torch lacks it.
-// The default of `stream` follows them.
+// The default of `stream` follows them, and then whether we know what the original does.
 enum Keyword : uint8_t { kStream, kMaxVersion, kDevice, kCopy, kReadOnly, kKeywordCount };
+constexpr int kDefaultStream = kKeywordCount;
+constexpr int kIsKnown = kKeywordCount + 1;
 
 struct TorchRequest {
   py::ExportRequest standard;
   bool read_only = false;
   bool moves = false;     // asks for another device
   bool is_plain = false;  // a valid request for the memory where it lies
+
+  bool copies() const { return standard.copy.value_or(moves); }
 };
 
 // The original also takes other forms. Whether it will copy or move must still be known.
@@ -75,7 +80,7 @@ bool order_streams(const MethodCall& call, py::ExportRequest request, c10::Devic
       c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice() != device) {
     return false;
   }
-  if (stream == nullptr) stream = PyTuple_GET_ITEM(call.method.state, kKeywordCount);
+  if (stream == nullptr) stream = PyTuple_GET_ITEM(call.method.state, kDefaultStream);
   if (stream == Py_None && !compat::kNoStreamIsTheDefault) return true;
   std::optional<void*> consumer;
   try {
@@ -88,11 +93,8 @@ bool order_streams(const MethodCall& call, py::ExportRequest request, c10::Devic
 }
 
 // Lets the original check and order the stream, on an empty tensor of a dtype that it knows.
-DLX_NOINLINE void exchange_streams(const MethodCall& call) {
-  int64_t size = 0;
-  const DLTensor empty{nullptr, dlx::kCpu, 1, {kDLUInt, 8, 1}, &size, nullptr, 0};
-  auto storage = StoragePtr::reclaim_copy(unwrap(call.args[0]).storage().unsafeGetStorageImpl());
-  const py::Ref stand_in = to_python(tensor_on(std::move(storage), empty, c10::kByte));
+DLX_NOINLINE void exchange_streams(const MethodCall& call, c10::Device device) {
+  const py::Ref stand_in = to_python(aten::empty({0}, c10::kByte, device));
   std::vector<PyObject*> args = call.arguments();
   args[0] = stand_in.get();
   // A mode has seen this call already, or was to skip it.
@@ -151,9 +153,20 @@ py::Ref replace_capsule(const MethodCall& call, py::Ref capsule) {
                         request.standard.format);
 }
 
-// For a request that copies, that has an unusual form, or that is not valid.
+// The array API standard wants the flag, which torch leaves out.
+py::Ref mark_as_copied(py::Ref capsule) {
+  constexpr const char* kName = "dltensor_versioned";
+  if (PyCapsule_IsValid(capsule.get(), kName) != 0) {
+    void* managed = PyCapsule_GetPointer(capsule.get(), kName);
+    static_cast<DLManagedTensorVersioned*>(managed)->flags |= dlx::kCopied;
+  }
+  return capsule;
+}
+
+// For a request that copies, that has an unusual form or that is not valid, and for any request if
+// the original is not one that we know.
 DLX_NOINLINE py::Ref delegate(const MethodCall& call, const TorchRequest& request) {
-  const bool copies = request.standard.copy.value_or(request.moves);
+  const bool copies = request.copies();
   std::vector<PyObject*> args = call.arguments();
   py::Ref resolved;
   try {
@@ -164,7 +177,7 @@ DLX_NOINLINE py::Ref delegate(const MethodCall& call, const TorchRequest& reques
   } catch (const dlx::Error&) {
     refuse_after_original(call);
   }
-  if (copies) return call.original(args);
+  if (copies) return mark_as_copied(call.original(args));
   try {
     return replace_capsule(call, call.original());
   } catch (const py::PythonError& error) {
@@ -190,9 +203,15 @@ py::Ref dlpack(const MethodCall& call) {
   const std::optional<c10::Device> device = device_to_export_from(tensor);
   if (!device || tensor.requires_grad() || tensor.is_conj()) return call.original();
   const TorchRequest request = read_request(call, *device);
-  if (DLX_UNLIKELY(!request.is_plain)) return delegate(call, request);
+  if (DLX_UNLIKELY(!request.is_plain || PyTuple_GET_ITEM(call.method.state, kIsKnown) != Py_True)) {
+    py::Ref capsule = delegate(call, request);
+    // The original has ordered the stream before its copy, which the consumer must wait for too.
+    if (request.copies() && !device->is_cpu()) exchange_streams(call, *device);
+    return capsule;
+  }
   dlx::Tensor exported = export_as_requested(call, request);
-  if (DLX_UNLIKELY(!order_streams(call, request.standard, *device))) exchange_streams(call);
+  if (DLX_UNLIKELY(!order_streams(call, request.standard, *device)))
+    exchange_streams(call, *device);
   return MethodCall::answer(py::to_capsule(std::move(exported), request.standard.format));
 }
 
@@ -227,17 +246,18 @@ py::Ref legacy_to_dlpack(const MethodCall& call) {
 }
 
 // The state of either function. `parameters` holds the names that the original takes.
-py::Ref describe_keywords(PyObject* parameters, PyObject* default_stream) {
+py::Ref describe_keywords(PyObject* parameters, PyObject* default_stream, bool is_known) {
   const char* const names[kKeywordCount] = {"stream", "max_version", "dl_device", "copy",
                                             "read_only"};
-  py::Ref state = py::checked(PyTuple_New(kKeywordCount + 1));
+  py::Ref state = py::checked(PyTuple_New(kIsKnown + 1));
   for (int at = 0; at < kKeywordCount; ++at) {
     const py::Ref name = py::checked(PyUnicode_InternFromString(names[at]));
     const int known = PySequence_Contains(parameters, name.get());
     if (known < 0) throw py::PythonError();
     PyTuple_SET_ITEM(state.get(), at, Py_NewRef(known != 0 ? name.get() : Py_None));
   }
-  PyTuple_SET_ITEM(state.get(), kKeywordCount, Py_NewRef(default_stream));
+  PyTuple_SET_ITEM(state.get(), kDefaultStream, Py_NewRef(default_stream));
+  PyTuple_SET_ITEM(state.get(), kIsKnown, PyBool_FromLong(static_cast<long>(is_known)));
   return state;
 }
 
@@ -247,10 +267,13 @@ PyObject* dlpack_method(PyObject* /*self*/, PyObject* args) {
   PyObject* original = nullptr;
   PyObject* parameters = nullptr;
   PyObject* default_stream = Py_None;
-  if (PyArg_ParseTuple(args, "OO|O", &original, &parameters, &default_stream) == 0) return nullptr;
+  int is_known = 1;
+  if (PyArg_ParseTuple(args, "OO|Op", &original, &parameters, &default_stream, &is_known) == 0) {
+    return nullptr;
+  }
   return py::guard([&] {
     return NativeMethod::create(NativeMethod::Kind::kMethod, guarded<dlpack>, original,
-                                describe_keywords(parameters, default_stream));
+                                describe_keywords(parameters, default_stream, is_known != 0));
   });
 }
 
@@ -258,7 +281,7 @@ PyObject* legacy_to_dlpack_function(PyObject* /*self*/, PyObject* original) {
   return py::guard([&] {
     const py::Ref parameters = py::checked(Py_BuildValue("(ss)", "dl_device", "copy"));
     return NativeMethod::create(NativeMethod::Kind::kFunction, guarded<legacy_to_dlpack>, original,
-                                describe_keywords(parameters.get(), Py_None));
+                                describe_keywords(parameters.get(), Py_None, /*is_known=*/true));
   });
 }
 

@@ -21,19 +21,16 @@ DLX_INLINE std::optional<c10::Device> decide_copy(const dlx::ValidView& view,
   if (DLX_UNLIKELY(options.copy == true || moves || reversed >= 0 || is_misaligned(view))) {
     const c10::Device origin = Devices::to_torch(view.device());
     if (options.copy != false) return options.device.value_or(origin);
-    constexpr const char* kRemedy = " needs a copy; pass copy=None or copy=True";
-    if (moves) {
-      raise_error("CopyNeededError",
-                  "moving from " + origin.str() + " to " + options.device->str() + kRemedy);
+    if (moves) refuse_copy("moving from " + origin.str() + " to " + options.device->str());
+    if (reversed >= 0) {
+      refuse_copy("the stride on axis " + std::to_string(reversed) + " is negative, which");
     }
-    if (reversed >= 0) refuse("the stride on axis ", reversed, " is negative, which", kRemedy);
-    refuse("the data is not aligned to the size of ", dlx::to_string(view.dtype()), ", which",
-           kRemedy);
+    refuse_copy("the data is not aligned to the size of " + dlx::to_string(view.dtype()) +
+                ", which");
   }
   if (options.copy == false && (view.flags() & dlx::kCopied) != 0 &&
       !PyCapsule_CheckExact(options.source)) {
-    refuse(Py_TYPE(options.source)->tp_name,
-           " can only export a copy; pass copy=None or copy=True");
+    refuse_copy(std::string(Py_TYPE(options.source)->tp_name) + " can only export a copy, so it");
   }
   return std::nullopt;
 }

@@ -6,10 +6,10 @@
 
 #include <dlx/python/consumer.h>
 
-#include "../torch/copy.h"
 #include "../torch/describe.h"
 #include "../torch/export.h"
 #include "../torch/torch_table.h"
+#include "copy.h"
 
 namespace torch_dlpack_ext::binding {
 namespace {
@@ -48,7 +48,13 @@ bool will_copy(const at::Tensor& tensor, const ImportOptions& options) {
 
 // A torch tensor is on torch's current stream already, and gets our checks whichever table it has.
 dlx::Tensor fetch_plain(const ImportOptions& options) {
-  if (!will_copy(unwrap(options.source), options)) return table().export_no_sync(options.source);
+  const at::Tensor& tensor = unwrap(options.source);
+  if (DLX_UNLIKELY(options.copy == false) && (tensor.is_conj() || tensor.is_neg())) {
+    raise_error("CopyNeededError",
+                "the tensor has the conjugate or negative bit set, which DLPack cannot express; "
+                "pass copy=True, or its resolve_conj() or resolve_neg()");
+  }
+  if (!will_copy(tensor, options)) return table().export_no_sync(options.source);
   const py::Ref resolved = resolve_values(options.source);
   return export_tensor(resolved ? resolved.get() : options.source, Access::kRead);
 }
@@ -166,7 +172,17 @@ bool lies_in_storage(const dlx::View& view, const at::Tensor& tensor) {
 }
 
 dlx::Tensor fetch(const ImportOptions& options) {
-  return is_tensor(options.source) ? fetch_torch(options) : fetch_foreign(options);
+  PyObject* object = options.source;
+  if (is_tensor(object)) return fetch_torch(options);
+  try {
+    return fetch_foreign(options);
+  } catch (const std::exception&) {
+    if (PyCapsule_CheckExact(object) || py::Table::of(object) || py::has_dlpack_method(object))
+      throw;
+  }
+  raise_error("NotAnArrayError",
+              std::string("expected an array with __dlpack__ or a DLPack capsule, got ") +
+                  Py_TYPE(object)->tp_name + "; convert it to an array first");
 }
 
 }  // namespace torch_dlpack_ext::binding

@@ -7,6 +7,7 @@
 #include <dlx/python/arguments.h>
 
 #include "../torch/devices.h"
+#include "../torch/errors.h"
 
 namespace torch_dlpack_ext::binding {
 namespace {
@@ -38,6 +39,10 @@ size_t read_alignment(PyObject* value) {
 }
 
 }  // namespace
+
+void refuse_copy(const std::string& need) {
+  raise_error("CopyNeededError", need + " needs a copy; pass copy=None or copy=True");
+}
 
 ImportOptions read_options(PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   using py::intern;

@@ -1,10 +1,11 @@
 // from_dlpack, step 1 of 4: its arguments.
 #pragma once
 
-#include "../torch/compat.h"
+#include "../torch/internals.h"
 
 #include <cstddef>
 #include <optional>
+#include <string>
 
 #include <dlx/requirements.h>
 
@@ -17,6 +18,9 @@ struct ImportOptions {
   size_t alignment = 0;
   dlx::Requirements requirements;
 };
+
+// Refuses what copy=False forbids. `need` is the start of a sentence that ends "needs a copy".
+[[noreturn]] DLX_COLD void refuse_copy(const std::string& need);
 
 DLX_NOINLINE ImportOptions read_options(PyObject* const* args, Py_ssize_t count,
                                         PyObject* keywords);

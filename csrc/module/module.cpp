@@ -38,7 +38,9 @@ PyMethodDef module_methods[] = {
     {"dlpack_method", dlpack_method, METH_VARARGS, nullptr},
     {"dlpack_device_method", dlpack_device_method, METH_O, nullptr},
     {"legacy_to_dlpack_function", legacy_to_dlpack_function, METH_O, nullptr},
+#ifndef TORCH_DLPACK_EXT_WITHOUT_OPERATORS
     {"operators", operators, METH_O, nullptr},
+#endif
     {"self_test", self_test, METH_NOARGS, nullptr},
     {"resolves_gpu_stream", has_gpu_stream, METH_NOARGS, nullptr},
     {}};

@@ -10,6 +10,8 @@
 #include "../convert/native_method.h"
 #include "../operator/kernel/results.h"
 #include "../operator/route/gradient.h"
+#include "../torch/export.h"
+#include "../torch/import.h"
 #include "operator_functions.h"
 #include "operator_route.h"
 
@@ -99,8 +101,15 @@ PyObject* shares_memory(PyObject* /*self*/, PyObject* args) {
   });
 }
 
-PyObject* is_copy_on_write(PyObject* /*self*/, PyObject* value) {
-  return PyBool_FromLong(is_tensor(value) && op::is_lazily_shared(unwrap(value)) ? 1 : 0);
+// For an input that a bare tvm-ffi call would copy: a plain tensor on the same memory.
+PyObject* alias_for_reading(PyObject* /*self*/, PyObject* value) {
+  return py::guard([&] {
+    if (!is_tensor(value) || !op::is_lazily_shared(unwrap(value))) return py::Ref::share(value);
+    dlx::Tensor exported = export_tensor(value, Access::kRead);
+    py::Ref shared = to_python(alias(exported.valid_view(), /*is_read_only=*/false));
+    adopt(shared.get(), std::move(exported));
+    return shared;
+  });
 }
 
 PyMethodDef operator_methods[] = {
@@ -116,10 +125,18 @@ PyMethodDef operator_methods[] = {
     {"method_from_dict", method_from_dict, METH_VARARGS, nullptr},
     {"recorded_kernel", recorded_kernel, METH_NOARGS, nullptr},
     {"shares_memory", shares_memory, METH_VARARGS, nullptr},
-    {"is_copy_on_write", is_copy_on_write, METH_O, nullptr},
+    {"alias_for_reading", alias_for_reading, METH_O, nullptr},
     {}};
 
 }  // namespace
+
+void test_operator_values(PyObject* tensor) {
+  const Py_ssize_t references = Py_REFCNT(tensor);
+  const bool is_same = op::unbox(op::box(tensor, c10::TensorType::get())).get() == tensor;
+  if (!is_same || Py_REFCNT(tensor) != references) {
+    dlx::fail(dlx::ErrorKind::kRuntime, "self-test: torch disagrees about pybind11's classes");
+  }
+}
 
 PyObject* operators(PyObject* /*self*/, PyObject* torch_names) {
   return py::guard<raise_from_operator>([&] {

@@ -9,10 +9,12 @@
 
 #include <dlx/python/guard.h>
 
+#include "../convert/torch_function.h"
 #include "../torch/aten_path.h"
 #include "../torch/describe.h"
+#include "../torch/export.h"
 #include "../torch/import.h"
-#include "../torch/torch_function.h"
+#include "../torch/own/read_only.h"
 #include "../torch/torch_table.h"
 
 namespace torch_dlpack_ext::binding {
@@ -49,12 +51,14 @@ bool is_refused(const py::Ref& tensor) {
 
 py::Ref new_tensor(DLDataType dtype) {
   int64_t shape[] = {4, 6};
-  const dlx::Tensor memory = table().allocate({nullptr, dlx::kCpu, 2, dtype, shape, nullptr, 0});
-  const at::Tensor tensor = alias(memory.valid_view());
+  dlx::Tensor memory = table().allocate({nullptr, dlx::kCpu, 2, dtype, shape, nullptr, 0});
+  const auto address = static_cast<intptr_t>(memory.view().address());
+  const at::Tensor tensor = alias(memory.valid_view(), /*is_read_only=*/false);
   py::Ref object = to_python(tensor);
   // Check the object's layout first, since all that follows reads through it.
   expect(is_tensor(object.get()) && unwrap(object.get()).is_same(tensor), "the Python object");
-  expect(ask(object, "data_ptr") == static_cast<intptr_t>(memory.view().address()), "data");
+  adopt(object.get(), std::move(memory));
+  expect(ask(object, "data_ptr") == address, "data");
   expect(ask(object, "numel") == 24 && ask(object, "is_contiguous") == 1, "the shape");
   return object;
 }
@@ -65,7 +69,7 @@ void test_layout() {
   const py::Ref view = call(base, "as_strided", "(ii)(ii)i", 3, 2, 2, 7, 5);
   const dlx::Tensor exported = table().export_no_sync(view.get());
   const dlx::View seen = exported.view();
-  const py::Ref back = to_python(alias(exported.valid_view()));
+  const py::Ref back = to_python(alias(exported.valid_view(), /*is_read_only=*/false));
   for (const py::Ref& tensor : {view, back}) {
     expect(ask(tensor, "data_ptr") == static_cast<intptr_t>(seen.address()), "the offset");
     for (int axis = 0; axis < 2; ++axis) {
@@ -108,15 +112,31 @@ void test_lazy_values(const py::Ref& torch) {
   }
   const intptr_t shared = ask(tensor, "data_ptr");
   const py::Ref clone = call(tensor, "_lazy_clone");
+  const dlx::Tensor reader = export_tensor(clone.get(), Access::kRead);
+  expect(is_lazy_clone(*storage_of(*unwrap(clone.get()).unsafeGetTensorImpl())) &&
+             static_cast<intptr_t>(reader.view().address()) == shared,
+         "copy-on-write");
   const auto written = static_cast<intptr_t>(table().borrow_no_sync(clone.get()).address());
   expect(written != shared && written == ask(clone, "data_ptr"), "copy-on-write");
 }
 
+void test_hold() {
+  py::Ref tensor = new_tensor(dlx::dtype_of<float>);
+  const py::Ref watcher = py::checked(PyWeakref_NewRef(tensor.get(), nullptr));
+  const auto is_alive = [&] { return call(watcher, "__call__").get() != Py_None; };
+  dlx::Tensor exported = export_tensor(tensor.get());
+  tensor = {};
+  expect(is_alive(), "what keeps a tensor alive");
+  exported = {};
+  expect(!is_alive(), "what frees a tensor");
+}
+
 void test_read_only() {
+  if (!can_copy_on_write(dlx::kCpu)) return;
   int64_t size = 1;
   float value = 1;
   const DLTensor constant{&value, dlx::kCpu, 1, dlx::dtype_of<float>, &size, nullptr, 0};
-  const py::Ref tensor = to_python(alias(dlx::ValidView(constant, dlx::kReadOnly)));
+  const py::Ref tensor = to_python(alias(dlx::ValidView(constant), /*is_read_only=*/true));
   expect(ask(tensor, "data_ptr") != reinterpret_cast<intptr_t>(&value), "read-only memory");
 }
 
@@ -131,7 +151,11 @@ PyObject* self_test(PyObject* /*self*/, PyObject* /*unused*/) {
     test_layout();
     test_dtypes(torch);
     test_lazy_values(torch);
+    test_hold();
     test_read_only();
+#ifndef TORCH_DLPACK_EXT_WITHOUT_OPERATORS
+    test_operator_values(new_tensor(dlx::dtype_of<float>).get());
+#endif
     return py::Ref::share(Py_None);
   });
 }

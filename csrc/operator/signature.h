@@ -1,7 +1,7 @@
 // An operator's schema, and binding a call's arguments to it.
 #pragma once
 
-#include "../torch/compat.h"
+#include "internals.h"
 
 #include <ATen/core/function_schema.h>
 

@@ -1,7 +1,7 @@
 // The objects of torch's Python half that a decision needs. torch_internals.py finds them.
 #pragma once
 
-#include "../torch/compat.h"
+#include "internals.h"
 
 #include "reader.h"
 

@@ -4,22 +4,6 @@
 #include <string_view>
 #include <utility>
 
-// Two of torch's functions, and as much of pybind11 as their signatures need. Torch's header for
-// them would triple the build time.
-namespace pybind11 {
-class handle {
- public:
-  PyObject* pointer;
-};
-class object : public dlx::python::Ref {};
-}  // namespace pybind11
-
-namespace torch::jit {
-TORCH_PYTHON_API c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type,
-                                      std::optional<int32_t> length);
-TORCH_PYTHON_API pybind11::object toPyObject(c10::IValue value);
-}  // namespace torch::jit
-
 namespace torch_dlpack_ext::op {
 namespace {
 

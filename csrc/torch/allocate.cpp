@@ -11,7 +11,7 @@
 #include "devices.h"
 #include "dtypes.h"
 #include "errors.h"
-#include "own/storage_hold.h"
+#include "own/allocation.h"
 
 namespace torch_dlpack_ext {
 namespace {
@@ -43,7 +43,7 @@ StoragePtr storage_of_empty(c10::IntArrayRef shape, c10::ScalarType dtype, c10::
   return StoragePtr::reclaim_copy(tensor.storage().unsafeGetStorageImpl());
 }
 
-DLX_NOINLINE StoragePtr any_storage(const dlx::View& wanted, c10::ScalarType dtype) {
+StoragePtr any_storage(const dlx::View& wanted, c10::ScalarType dtype) {
   const DLDeviceType type = wanted.device().device_type;
   if (type == kDLCUDAManaged) refuse("torch has no allocator for cuda_managed; ask for cuda");
   if (type == dlx::kTpuHost) refuse("torch has no allocator for tpu_host; ask for cpu");
@@ -54,6 +54,11 @@ DLX_NOINLINE StoragePtr any_storage(const dlx::View& wanted, c10::ScalarType dty
   // Pinned memory needs the GPU that it is pinned for.
   Devices::to_torch({type == kDLCUDAHost ? kDLCUDA : kDLROCM, 0});
   return storage_of_empty(shape, dtype, c10::kCPU, /*pinned=*/true);
+}
+
+DLX_NOINLINE Allocation allocate_anywhere(const dlx::View& wanted, c10::ScalarType dtype) {
+  const StoragePtr storage = any_storage(wanted, dtype);
+  return {std::move(storage->mutable_data_ptr()), storage->allocator(), wanted.byte_count()};
 }
 
 }  // namespace
@@ -74,18 +79,13 @@ StoragePtr allocate_storage(c10::IntArrayRef shape, c10::ScalarType dtype, c10::
 dlx::Tensor allocate(const DLTensor& prototype) {
   const int64_t bytes = dlx::View(prototype).byte_count();
   const c10::ScalarType dtype = DTypes::to_torch(prototype.dtype, 0);
-  const bool on_cpu = prototype.device.device_type == kDLCPU;
   try {
-    dlx::Builder<StorageHold, BlockPool> builder(
-        StorageHold(on_cpu && Devices::is_tuned(c10::kCPU) && !fills_new_memory()
-                        ? storage_from(c10::GetCPUAllocator(), bytes)
-                        : any_storage(dlx::View(prototype), dtype)),
-        prototype.ndim);
-    return builder.data(bytes == 0 ? nullptr : builder.owner().storage()->mutable_data())
-        .dtype(prototype.dtype)
-        .device(on_cpu ? dlx::kCpu : prototype.device)
-        .shape(dlx::Extents(prototype.shape, static_cast<size_t>(prototype.ndim)))
-        .build_unchecked();
+    if (prototype.device.device_type != kDLCPU || !Devices::is_tuned(c10::kCPU) ||
+        fills_new_memory()) {
+      return Allocation::publish(allocate_anywhere(dlx::View(prototype), dtype), prototype);
+    }
+    c10::Allocator* allocator = c10::GetCPUAllocator();
+    return Allocation::publish({allocator->allocate(bytes), allocator, bytes}, prototype);
   } catch (...) {
     rethrow_as(dlx::ErrorKind::kRuntime, "allocate the tensor");
   }

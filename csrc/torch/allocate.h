@@ -1,11 +1,9 @@
 // Outputs from torch's allocators.
 #pragma once
 
-#include "compat.h"
+#include "internals.h"
 
 #include <dlx/tensor.h>
-
-#include "own/storage_hold.h"
 
 namespace torch_dlpack_ext {
 

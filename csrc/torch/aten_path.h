@@ -1,7 +1,7 @@
 // The general path: ATen's own converter, for devices that have no tuned one.
 #pragma once
 
-#include "compat.h"
+#include "internals.h"
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 

@@ -1,7 +1,5 @@
-// Everything that differs between versions of torch, or of Python.
-//
-// A few of torch's declarations are repeated here because their own headers would triple the build
-// time. The linker checks the functions, and the self-test checks the object layout.
+// What differs between versions of Python, and of torch's public interface. internals.h has the
+// private parts of torch.
 #pragma once
 
 #include <Python.h>
@@ -10,13 +8,9 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/detail/XPUHooksInterface.h>
 #include <c10/core/Stream.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
-#include <torch/csrc/Export.h>
 #include <torch/version.h>
 
 #include <atomic>
-#include <functional>
-#include <new>
 #include <optional>
 #include <utility>
 
@@ -26,36 +20,6 @@
 #define TORCH_AT_LEAST(major, minor) \
   (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
 
-// Whether a storage can be given the function that makes its copy on a write.
-#if __has_include(<c10/core/StorageMaterializer.h>)
-#define TORCH_HAS_MATERIALIZERS 1
-#else
-#define TORCH_HAS_MATERIALIZERS 0
-#endif
-
-TORCH_PYTHON_API extern PyObject* THPVariableClass;
-
-#if TORCH_AT_LEAST(2, 10)
-TORCH_PYTHON_API PyObject* THPVariable_Wrap(at::TensorBase&& var);
-#elif !TORCH_AT_LEAST(2, 9)
-TORCH_PYTHON_API c10::impl::PyInterpreter* getPyInterpreter();
-#endif
-
-#if defined(Py_GIL_DISABLED) && PY_VERSION_HEX >= 0x030E0000
-// Python exports these, but declares them only for its own modules.
-extern "C" PyAPI_FUNC(void) _PyEval_StopTheWorld(PyInterpreterState* interpreter);
-extern "C" PyAPI_FUNC(void) _PyEval_StartTheWorld(PyInterpreterState* interpreter);
-#endif
-
-namespace at {
-TORCH_API DLManagedTensor* toDLPack(const Tensor& src);
-TORCH_API Tensor fromDLPack(DLManagedTensor* src, std::function<void(void*)> deleter);
-}  // namespace at
-
-namespace torch::autograd {
-TORCH_API int get_current_graph_task_id();  // -1 outside a backward pass
-}  // namespace torch::autograd
-
 namespace torch_dlpack_ext::compat {
 
 // Whether torch's own capsules give an axis of one element the stride 1.
@@ -64,63 +28,23 @@ inline constexpr bool kRewritesStrides = !TORCH_AT_LEAST(2, 10);
 // Whether __dlpack__(stream=None) makes the default stream wait.
 inline constexpr bool kNoStreamIsTheDefault = TORCH_AT_LEAST(2, 9);
 
+// Whether a storage can be given the function that makes its copy before a write.
+#if __has_include(<c10/core/StorageMaterializer.h>)
+inline constexpr bool kHasMaterializers = true;
+DLX_INLINE bool has_materializer(const c10::StorageImpl& storage) noexcept {
+  return storage.has_materializer();
+}
+inline void set_materializer(c10::StorageImpl& storage, void (*copy)(c10::StorageImpl*)) {
+  storage.set_materializer(copy);
+}
+#else
+inline constexpr bool kHasMaterializers = false;
+DLX_INLINE bool has_materializer(const c10::StorageImpl& /*storage*/) noexcept { return false; }
+inline void set_materializer(c10::StorageImpl& /*storage*/, void (* /*copy*/)(c10::StorageImpl*)) {}
+#endif
+
 // By value, because the method is not const in torch 2.4.
 DLX_INLINE uint64_t bits_of(c10::DispatchKeySet keys) noexcept { return keys.raw_repr(); }
-
-// How a Python tensor begins.
-struct TensorObject {
-  PyObject base;
-#if TORCH_AT_LEAST(2, 10)
-  at::Tensor payload;
-  const at::Tensor& tensor() const noexcept { return payload; }
-#else
-  c10::MaybeOwned<at::Tensor> payload;
-  const at::Tensor& tensor() const noexcept { return *payload; }
-#endif
-};
-
-// The Python tensor for a new C++ one that has none yet; NULL with an exception set on failure.
-DLX_INLINE PyObject* wrap_new(at::Tensor&& tensor) {
-#if TORCH_AT_LEAST(2, 10)
-  return THPVariable_Wrap(std::move(tensor));
-#else
-  // These versions' own function copies the reference and looks for __torch_dispatch__, which is
-  // a sixth of an import. A plain Tensor needs neither.
-  auto* type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
-  PyObject* object = type->tp_alloc(type, 0);
-  if (object == nullptr) return nullptr;
-  c10::impl::PyObjectSlot* slot = tensor.unsafeGetTensorImpl()->pyobj_slot();
-#if TORCH_AT_LEAST(2, 9)
-  slot->init_pyobj(object);
-#else
-  slot->init_pyobj(getPyInterpreter(), object,
-                   c10::impl::PyInterpreterStatus::DEFINITELY_UNINITIALIZED);
-#endif
-  using Payload = c10::MaybeOwned<at::Tensor>;
-  new (&reinterpret_cast<TensorObject*>(object)->payload)
-      Payload(Payload::owned(std::move(tensor)));
-  return object;
-#endif
-}
-
-// Whether dropping a reference to the storage may take the GIL, for its Python object.
-DLX_INLINE bool release_may_enter_python(const c10::intrusive_ptr<c10::StorageImpl>& storage) {
-#if TORCH_AT_LEAST(2, 10)
-  return storage->pyobj_slot()->load_pyobj() != nullptr && storage.use_count() <= 2;
-#else
-  return storage.use_count() == 1 && storage->pyobj_slot()->owns_pyobj();
-#endif
-}
-
-// The references to a storage, but for that of a Python object which only the storage keeps alive.
-inline size_t count_users(c10::StorageImpl& storage) {
-  const size_t references = c10::raw::intrusive_ptr::use_count(&storage);
-#if TORCH_AT_LEAST(2, 10)
-  PyObject* object = storage.pyobj_slot()->load_pyobj();
-  if (object != nullptr && Py_REFCNT(object) == 1) return references - 1;
-#endif
-  return references;
-}
 
 // As dlx::python::holds_gil(), with fewer calls.
 DLX_INLINE bool has_gil() noexcept {
@@ -147,53 +71,6 @@ DLX_INLINE bool has_gil() noexcept {
   return dlx::python::holds_gil();
 #endif
 }
-
-// Whether Python has seen the tensor.
-inline bool has_python_object(c10::TensorImpl& impl) {
-#if TORCH_AT_LEAST(2, 10)
-  return impl.pyobj_slot()->load_pyobj() != nullptr;
-#else
-  return impl.pyobj_slot()->_unchecked_untagged_pyobj() != nullptr;
-#endif
-}
-
-// For a scope, no other thread runs Python code, as long as this one runs none. False where a
-// Python without the GIL cannot stop them.
-class OtherThreadsStopped {
- public:
-  OtherThreadsStopped(const OtherThreadsStopped&) = delete;
-  OtherThreadsStopped& operator=(const OtherThreadsStopped&) = delete;
-#if defined(Py_GIL_DISABLED) && PY_VERSION_HEX >= 0x030E0000
-  OtherThreadsStopped() { _PyEval_StopTheWorld(PyInterpreterState_Get()); }
-  ~OtherThreadsStopped() { _PyEval_StartTheWorld(PyInterpreterState_Get()); }
-  explicit operator bool() const noexcept { return true; }
-#elif defined(Py_GIL_DISABLED)
-  OtherThreadsStopped() = default;
-  explicit operator bool() const noexcept { return false; }
-#else
-  OtherThreadsStopped() = default;
-  explicit operator bool() const noexcept { return true; }
-#endif
-};
-
-// The thread's dispatch keys, with one lookup of its storage where the platform allows that.
-class LocalKeys {
- public:
-#ifdef _MSC_VER
-  c10::impl::LocalDispatchKeySet get() const { return c10::impl::tls_local_dispatch_key_set(); }
-  void set_excluded(c10::DispatchKeySet keys) const {
-    c10::impl::LocalDispatchKeySet all = get();
-    all.excluded_ = keys;
-    c10::impl::_force_tls_local_dispatch_key_set(all);
-  }
-#else
-  DLX_INLINE c10::impl::LocalDispatchKeySet get() const { return *keys_; }
-  DLX_INLINE void set_excluded(c10::DispatchKeySet keys) const { keys_->set_excluded(keys); }
-
- private:
-  c10::impl::PODLocalDispatchKeySet* keys_ = &c10::impl::raw_local_dispatch_key_set;
-#endif
-};
 
 // The device_id that ATen gives an XPU device.
 inline int32_t xpu_dlpack_id(c10::DeviceIndex index) {

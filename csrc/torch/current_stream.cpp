@@ -2,6 +2,7 @@
 
 #include <c10/core/Event.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ScopeExit.h>
 
 #include <atomic>
 #include <initializer_list>
@@ -46,43 +47,26 @@ auto gpu_stream_function() noexcept {
   return function;
 }
 
-// Functions of c10::cuda, whose header needs the toolkit. Its CUDAStream is a c10::Stream.
-struct CudaStreams {
-  template <class Function>
-  static Function* find(const char* name) noexcept {
-    return find_function<Function>({"libc10_cuda.so"}, name);
-  }
-
-  using Current = c10::Stream(c10::DeviceIndex);
-  using Handle = void*(const c10::Stream*);
-  using External = c10::Stream(void*, c10::DeviceIndex);
-  Current* current = find<Current>("_ZN3c104cuda20getCurrentCUDAStreamEa");
-  Handle* handle = find<Handle>("_ZNK3c104cuda10CUDAStream6streamEv");
-  External* external = find<External>("_ZN3c104cuda21getStreamFromExternalEP11CUstream_sta");
-
-  bool found() const noexcept { return current && handle && external; }
-};
-
-const CudaStreams cuda_streams;
-// The CUDA devices that those functions serve. 0 until torch has given a stream for one.
+// The CUDA devices that gpu_stream_function() serves. 0 until it has given a stream for one.
 std::atomic<uint32_t> served_cuda_devices{0};
 
-// Torch's own streams have small odd ids, and are never destroyed.
-DLX_INLINE void* cuda_handle(const c10::Stream& stream) {
-  constexpr uint64_t kDevices = 16;
-  constexpr uint64_t kIds = 1024;
-  static std::atomic<void*> known[kDevices][kIds / 2];
-  const auto id = static_cast<uint64_t>(stream.id());
-  const auto device = static_cast<uint8_t>(stream.device_index());
-  if (id == 0) return nullptr;
-  if (id >= kIds || id % 2 == 0 || device >= kDevices) return cuda_streams.handle(&stream);
-  std::atomic<void*>& entry = known[device][id / 2];
-  void* handle = entry.load(std::memory_order_acquire);
-  if (DLX_UNLIKELY(handle == nullptr)) {
-    handle = cuda_streams.handle(&stream);
-    entry.store(handle, std::memory_order_release);
-  }
-  return handle;
+// Whether torch takes the result of `function` for the stream that it was asked for.
+bool gives_right_streams(ExternalStream* function, c10::Device device, void* handle) {
+  const c10::Stream stream = function(handle, device.index());
+  if (stream.device() != device) return false;
+  const c10::impl::DeviceGuardImplInterface* cuda = c10::impl::getDeviceGuardImpl(c10::kCUDA);
+  const c10::Stream before = cuda->exchangeStream(stream);
+  const auto restore = c10::make_scope_exit([&] { cuda->exchangeStream(before); });
+  return current_stream(Devices::to_dlpack(device)) == handle;
+}
+
+// Empty where this torch cannot make one in C++.
+std::optional<c10::Stream> stream_of(void* handle, c10::Device device) {
+  if (handle == nullptr) return c10::Stream(c10::Stream::DEFAULT, device);
+  static auto* const function =
+      find_function<ExternalStream>({"libc10_cuda.so"}, kExternalStreamName);
+  static const bool works = function != nullptr && gives_right_streams(function, device, handle);
+  return works ? std::optional(function(handle, device.index())) : std::nullopt;
 }
 
 // For backends, and versions of torch, that give the handle only in Python.
@@ -111,7 +95,7 @@ void* accelerator_stream(c10::Device device) {
   void* handle = nullptr;
   if (device.is_cuda() && gpu_stream_function() != nullptr &&
       gpu_stream_function()(device.index(), &handle) == 0) {
-    if (cuda_streams.found()) served_cuda_devices.store(Devices::count(c10::kCUDA));
+    if (Devices::gpu_type() == kDLCUDA) served_cuda_devices.store(Devices::count(c10::kCUDA));
     return handle;
   }
   const c10::Stream stream = c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
@@ -145,19 +129,22 @@ bool resolves_gpu_stream() noexcept { return gpu_stream_function() != nullptr; }
 
 void* current_stream(DLDevice device) {
   const uint32_t served = served_cuda_devices.load(std::memory_order_relaxed);
-  if (device.device_type != kDLCUDA || static_cast<uint32_t>(device.device_id) >= served) {
+  void* handle = nullptr;
+  if (device.device_type != kDLCUDA || static_cast<uint32_t>(device.device_id) >= served ||
+      DLX_UNLIKELY(gpu_stream_function()(device.device_id, &handle) != 0)) {
     return any_stream(device);
   }
-  return cuda_handle(cuda_streams.current(static_cast<c10::DeviceIndex>(device.device_id)));
+  return handle;
 }
 
 bool order_after_current(c10::Device device, void* consumer) {
   if (consumer == current_stream(Devices::to_dlpack(device))) return true;
-  if (!cuda_streams.found()) return false;
   try {
+    const std::optional<c10::Stream> waiting = stream_of(consumer, device);
+    if (!waiting) return false;
     c10::Event event(c10::kCUDA);
-    event.record(cuda_streams.current(device.index()));
-    event.block(cuda_streams.external(consumer, device.index()));
+    event.record(c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device));
+    event.block(*waiting);
   } catch (...) {
     rethrow_as(dlx::ErrorKind::kRuntime, "order the streams");
   }

@@ -1,7 +1,7 @@
 // Torch's current stream, with no CUDA toolkit at build time.
 #pragma once
 
-#include "compat.h"
+#include "internals.h"
 
 namespace torch_dlpack_ext {
 

@@ -3,7 +3,6 @@
 #include <string_view>
 
 #include "aten_path.h"
-#include "link.h"
 
 namespace torch_dlpack_ext {
 namespace {
@@ -122,7 +121,6 @@ c10::StorageImpl* Describer::describe_tensor(PyObject* object, DLTensor& out, Ac
   c10::StorageImpl* storage = storage_of(impl);
   if (storage == nullptr) refuse_without_storage(impl);
   readable_data(*storage);
-  Links::check_memory(*storage);
   const bool on_meta = storage->device_type() == c10::kMeta;
   const bool fake = (functionalities(impl.key_set()) & fake_key) != 0 ||
                     (on_meta && impl.is_python_dispatch() && is_python_fake(object));

@@ -1,9 +1,8 @@
 // A torch tensor as a DLTensor that tells its values exactly, or a refusal.
 #pragma once
 
-#include "compat.h"
+#include "internals.h"
 
-#include <c10/core/impl/COWDeleter.h>
 #include <c10/util/safe_numerics.h>
 
 #include <cstdint>
@@ -13,7 +12,6 @@
 #include "devices.h"
 #include "dtypes.h"
 #include "errors.h"
-#include "fields.h"
 
 namespace torch_dlpack_ext {
 
@@ -34,17 +32,9 @@ DLX_INLINE bool is_tensor(PyObject* object) noexcept {
   return true;
 }
 
-// `object` must be a tensor.
-DLX_INLINE const at::Tensor& unwrap(PyObject* object) noexcept {
-  return reinterpret_cast<const compat::TensorObject*>(object)->tensor();
-}
-
-DLX_INLINE c10::StorageImpl* storage_of(const c10::TensorImpl& impl) noexcept {
-  return impl.unsafe_storage().unsafeGetStorageImpl();
-}
-
+// Whether a write would first give the storage memory of its own.
 DLX_INLINE bool is_copy_on_write(c10::StorageImpl& storage) noexcept {
-  return storage._mutable_data_ptr_no_checks().get_deleter() == c10::impl::cow::cow_deleter;
+  return compat::kHasMaterializers ? compat::has_materializer(storage) : is_lazy_clone(storage);
 }
 
 // Leaves a copy-on-write storage shared.

@@ -1,7 +1,7 @@
 // Devices in both directions, and which of them take the tuned path.
 #pragma once
 
-#include "compat.h"
+#include "internals.h"
 
 #include <optional>
 

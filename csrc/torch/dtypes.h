@@ -1,8 +1,8 @@
 // The one dtype table, for both directions.
 #pragma once
 
-#include "compat.h"
 #include "errors.h"
+#include "internals.h"
 
 #include <cstdint>
 

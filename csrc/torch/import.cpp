@@ -7,10 +7,10 @@
 #include "devices.h"
 #include "dtypes.h"
 #include "errors.h"
-#include "link.h"
+#include "own/allocation.h"
 #include "own/flat_release.h"
+#include "own/pin.h"
 #include "own/read_only.h"
-#include "round_trip.h"
 
 namespace torch_dlpack_ext {
 namespace {
@@ -38,57 +38,44 @@ at::Tensor alias_through_aten(const dlx::ValidView& view, c10::Device device,
   return tensor;
 }
 
-DLX_INLINE at::Tensor alias_foreign(const dlx::ValidView& view, c10::Device device,
-                                    c10::ScalarType dtype) {
-  if (DLX_UNLIKELY(is_misaligned(view))) {
-    refuse("the data is not aligned to the ", DTypes::of(dtype).itemsize, " bytes of ",
-           dlx::to_string(view.dtype()), ", which crashes torch's kernels; pass a copy");
+DLX_INLINE at::Tensor alias_on(c10::Device device, const dlx::ValidView& view,
+                               c10::ScalarType dtype, bool is_read_only) {
+  void* data = const_cast<void*>(view.data<const void>());
+  const int64_t bytes = view.footprint().bytes_after;
+  if (DLX_UNLIKELY(is_read_only) && can_copy_on_write(view.device()) && bytes != 0) {
+    return tensor_on(c10::make_intrusive<ReadOnlyStorage>(bytes, data), view.raw(), dtype);
+  }
+  if (!device.is_cpu()) {
+    Devices::start_backend(device.type());
+    if (StoragePtr lent = Allocation::borrow(data, bytes, device)) {
+      return tensor_on(std::move(lent), view.raw(), dtype);
+    }
   }
   if (DLX_UNLIKELY(!Devices::is_tuned(device.type()))) {
     return alias_through_aten(view, device, dtype);
   }
-  void* data = const_cast<void*>(view.data<const void>());
-  return tensor_on(
-      c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(),
-                                            view.footprint().bytes_after, unowned(data, device),
-                                            /*allocator=*/nullptr, /*resizable=*/false),
-      view.raw(), dtype);
+  return tensor_on(c10::make_intrusive<c10::StorageImpl>(
+                       c10::StorageImpl::use_byte_size_t(), bytes, unowned(data, device),
+                       /*allocator=*/nullptr, /*resizable=*/false),
+                   view.raw(), dtype);
 }
 
-DLX_INLINE bool must_copy_on_write(const dlx::ValidView& view, const Block* own, Writes writes) {
-  // A consumer may drop the flag when it hands a tensor back, so our own block is asked too.
-  const bool is_own_marked = own != nullptr && own->format == dlx::Format::kVersioned &&
-                             (own->versioned.flags & dlx::kReadOnly) != 0;
-  const bool copies = writes == Writes::kShared
-                          ? is_own_marked && is_copy_on_write(*own->owner.storage())
-                          : writes == Writes::kCopied || is_own_marked || view.is_read_only();
-  return DLX_UNLIKELY(copies) && view.footprint().elements != 0;
-}
-
-DLX_NOINLINE at::Tensor alias_read_only(const dlx::ValidView& view, Block* own, c10::Device device,
-                                        c10::ScalarType dtype) {
-  at::Tensor tensor =
-      own != nullptr ? restore_apart(view, own->owner, dtype) : alias_foreign(view, device, dtype);
-  make_copy_on_write(tensor);
-  return tensor;
+template <class Managed>
+DLX_INLINE void give_to(c10::StorageImpl& storage, Managed* managed) noexcept {
+  c10::DataPtr& memory = memory_of(storage);
+  const bool is_ordinary = memory.get_context() == &awaiting_owner;
+  c10::DataPtr& owner = is_ordinary ? memory : static_cast<ImportedStorage&>(storage).producer;
+  owner = c10::DataPtr(memory.get(), managed, delete_imported<Managed>, memory.device());
 }
 
 }  // namespace
 
 void initialize_imports() {
-  const GilStandIn locked;
-  Pins::guard_for(delete_imported<DLManagedTensorVersioned>);
-  Pins::guard_for(delete_imported<DLManagedTensor>);
+  Pin::allow(delete_imported<DLManagedTensorVersioned>);
+  Pin::allow(delete_imported<DLManagedTensor>);
 }
 
-void check_memory(const dlx::ValidView& view) {
-  const Block* own = find_own(view.raw());
-  if (own == nullptr || view.footprint().elements == 0) return;
-  readable_data(*own->owner.storage());  // Refuses an old output of a CUDA graph.
-  Links::check_memory(own->owner);
-}
-
-at::Tensor alias(const dlx::ValidView& view, Writes writes) {
+at::Tensor alias(const dlx::ValidView& view, bool is_read_only) {
   const c10::ScalarType dtype = DTypes::to_torch(view.dtype(), view.flags());
   if (const int32_t axis = find_reversed_axis(view, /*unused_too=*/true); DLX_UNLIKELY(axis >= 0)) {
     refuse("stride ", view.stride(axis), " on axis ", axis,
@@ -96,10 +83,11 @@ at::Tensor alias(const dlx::ValidView& view, Writes writes) {
   }
   try {
     const c10::Device device = Devices::to_torch(view.device());
-    if (!device.is_cpu()) Devices::start_backend(device.type());
-    Block* own = find_own(view.raw());
-    if (must_copy_on_write(view, own, writes)) return alias_read_only(view, own, device, dtype);
-    return own != nullptr ? restore(view, own->owner, dtype) : alias_foreign(view, device, dtype);
+    if (DLX_UNLIKELY(is_misaligned(view))) {
+      refuse("the data is not aligned to the ", DTypes::of(dtype).itemsize, " bytes of ",
+             dlx::to_string(view.dtype()), ", which crashes torch's kernels; pass a copy");
+    }
+    return alias_on(device, view, dtype, is_read_only);
   } catch (...) {
     rethrow_as_refusal("import the tensor");
   }
@@ -107,7 +95,7 @@ at::Tensor alias(const dlx::ValidView& view, Writes writes) {
 
 dlx::python::Ref to_python(at::Tensor tensor) {
   try {
-    return dlx::python::checked(compat::wrap_new(std::move(tensor)));
+    return dlx::python::checked(wrap_new(std::move(tensor)));
   } catch (const c10::Error&) {
     // Where Python is out of memory, recent versions throw on top of the MemoryError.
     if (PyErr_Occurred() != nullptr) throw dlx::python::PythonError();
@@ -117,18 +105,10 @@ dlx::python::Ref to_python(at::Tensor tensor) {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only a change of format can throw
 void adopt(PyObject* object, dlx::Tensor source) noexcept {
-  c10::StorageImpl* storage = storage_of(*unwrap(object).unsafeGetTensorImpl());
-  if (DLX_UNLIKELY(is_copy_on_write(*storage))) {
-    if (c10::StorageImpl* original = read_only_original(*storage)) storage = original;
-  }
-  c10::DataPtr& memory = storage->_mutable_data_ptr_no_checks();
-  // A round trip of our own export holds its memory already, so `source` can be released.
-  if (memory.get_context() != &awaiting_owner) return;
-  memory = source.format() == dlx::Format::kVersioned
-               ? c10::DataPtr(memory.get(), source.release(),
-                              delete_imported<DLManagedTensorVersioned>, memory.device())
-               : c10::DataPtr(memory.get(), source.release_legacy(),
-                              delete_imported<DLManagedTensor>, memory.device());
+  c10::StorageImpl& storage = *storage_of(*unwrap(object).unsafeGetTensorImpl());
+  if (source.format() == dlx::Format::kLegacy) return give_to(storage, source.release_legacy());
+  DLManagedTensorVersioned* managed = source.release();
+  if (!Allocation::hand_over(*managed, storage)) give_to(storage, managed);
 }
 
 }  // namespace torch_dlpack_ext

@@ -1,7 +1,7 @@
 // DLPack tensors as torch tensors.
 #pragma once
 
-#include "compat.h"
+#include "internals.h"
 
 #include <dlx/python/object.h>
 #include <dlx/tensor.h>
@@ -11,27 +11,18 @@
 
 namespace torch_dlpack_ext {
 
-// What becomes of memory that is marked read-only, or that the caller knows to be immutable.
-enum class Writes : uint8_t {
-  kAsFlagged,  // copy-on-write if it is marked
-  kCopied,     // copy-on-write in any case
-  kShared,     // they reach the memory, unless that would change a lazy clone's siblings
-};
-
 // Lets an export pin imported memory. Needs the GIL.
 void initialize_imports();
 
-// A tensor on the view's memory, which owns it only if the view is one of ours. Needs the GIL.
-at::Tensor alias(const dlx::ValidView& view, Writes writes = Writes::kAsFlagged);
+// A tensor on the view's memory, which it does not own yet. Read-only memory becomes copy-on-write
+// where can_copy_on_write() says so, and is shared elsewhere. Needs the GIL.
+at::Tensor alias(const dlx::ValidView& view, bool is_read_only);
 
 // For a tensor that Python has not seen yet. Needs the GIL.
 dlx::python::Ref to_python(at::Tensor tensor);
 
 // Gives the Python tensor made from alias() the ownership of `source`.
 void adopt(PyObject* object, dlx::Tensor source) noexcept;
-
-// Refuses an export of ours whose memory could not be pinned, and has since been freed.
-void check_memory(const dlx::ValidView& view);
 
 // The first axis with a negative stride, else -1. A stride is unused where no element lies along
 // it.

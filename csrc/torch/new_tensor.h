@@ -1,27 +1,22 @@
 // Making a tensor on a storage, without the dispatcher.
 #pragma once
 
-#include "compat.h"
+#include "internals.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "fields.h"
-#include "own/storage_hold.h"
-
 namespace torch_dlpack_ext {
 
-// As tensor_on(), with an impl of class `Impl`, whose constructor takes `leading` first.
-template <class Impl, class... Leading>
-DLX_INLINE at::Tensor tensor_of_class(StoragePtr storage, const DLTensor& layout,
-                                      c10::ScalarType dtype, int64_t offset, Leading&&... leading) {
+// A plain tensor `offset` elements into `storage`. `layout` is valid, with no negative stride.
+inline at::Tensor tensor_on(StoragePtr storage, const DLTensor& layout, c10::ScalarType dtype,
+                            int64_t offset = 0) {
   const c10::Device device = storage->device();
   const c10::DispatchKeySet keys =
       device.is_cpu() ? c10::DispatchKeySet(c10::DispatchKey::CPU)
                       : c10::DispatchKeySet(c10::computeDispatchKey(dtype, c10::kStrided, device));
-  auto made =
-      c10::make_intrusive<Impl>(std::forward<Leading>(leading)..., c10::Storage(std::move(storage)),
-                                keys, caffe2::TypeMeta::fromScalarType(dtype));
+  auto made = c10::make_intrusive<c10::TensorImpl>(c10::Storage(std::move(storage)), keys,
+                                                   caffe2::TypeMeta::fromScalarType(dtype));
   c10::TensorImpl& impl = *made;
   auto& extents = impl.*Fields::kExtents;
   // Growing by a constant spares two calls of memset, and shrinking is free.
@@ -46,12 +41,6 @@ DLX_INLINE at::Tensor tensor_of_class(StoragePtr storage, const DLTensor& layout
   // A new impl is flagged row-major. Ranks 4 and 5 may be channels-last as well.
   if (!row_major || layout.ndim == 4 || layout.ndim == 5) Fields::refresh_layout_flags(impl);
   return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>(std::move(made)));
-}
-
-// A plain tensor `offset` elements into `storage`. `layout` is valid, with no negative stride.
-inline at::Tensor tensor_on(StoragePtr storage, const DLTensor& layout, c10::ScalarType dtype,
-                            int64_t offset = 0) {
-  return tensor_of_class<c10::TensorImpl>(std::move(storage), layout, dtype, offset);
 }
 
 }  // namespace torch_dlpack_ext

@@ -10,7 +10,6 @@
 #include "describe.h"
 #include "export.h"
 #include "import.h"
-#include "ownership.h"
 
 namespace torch_dlpack_ext {
 namespace {
@@ -33,11 +32,13 @@ struct TorchProducer : dlx::python::ProducerBase {
   DLX_INLINE static void note_write(PyObject* object) {
     c10::TensorImpl& impl = *unwrap(object).unsafeGetTensorImpl();
     if (impl.version_counter().enabled() &&
-        !compat::LocalKeys().get().excluded_.has(c10::DispatchKey::ADInplaceOrView)) {
+        !LocalKeys().get().excluded_.has(c10::DispatchKey::ADInplaceOrView)) {
       impl.bump_version();
     }
   }
-  static dlx::python::Ref wrap(const dlx::ValidView& view) { return to_python(alias(view)); }
+  static dlx::python::Ref wrap(const dlx::ValidView& view) {
+    return to_python(alias(view, view.is_read_only()));
+  }
   static void adopt(PyObject* object, dlx::Tensor source) noexcept {
     torch_dlpack_ext::adopt(object, std::move(source));
   }
@@ -55,7 +56,8 @@ void initialize() {
   Devices::initialize();
   DTypes::initialize();
   Describer::initialize();
-  initialize_ownership();
+  Pin::initialize();
+  initialize_imports();
   dlx::python::ShutdownGuard::watch_shutdown();
   done.store(true);
 }

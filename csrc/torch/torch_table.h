@@ -1,7 +1,7 @@
 // The exchange table for torch.Tensor.
 #pragma once
 
-#include "compat.h"
+#include "internals.h"
 
 #include <dlx/python/table.h>
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import DTYPES, SANITIZED, bytes_of, capsule_of, kit_example, same_storage
+from support import DTYPES, SANITIZED, bytes_of, capsule_of, kit_example, same_memory
 from support.special import CONTEXTS, SHRUNK_ERROR, Unwrapping, Wrapper, conjugated, negated, shrunk
 from support.strategies import SEEDED
 from torch_dlpack_ext import from_dlpack, to_dlpack
@@ -64,17 +64,17 @@ def test_a_legacy_producer():
 def test_a_capsule_is_consumed_once(versioned):
     source = torch.arange(3)
     capsule = to_dlpack(source, versioned=versioned)
-    assert same_storage(from_dlpack(capsule), source)
+    assert same_memory(from_dlpack(capsule), source)
     with pytest.raises(ValueError, match="already been consumed"):
         from_dlpack(capsule)
 
 
-def test_a_tensor_comes_back_on_its_storage_unless_copied():
+def test_a_tensor_comes_back_on_its_memory_unless_copied():
     source = torch.arange(6.0).reshape(2, 3).t()
-    assert same_storage(from_dlpack(source), source)
+    assert same_memory(from_dlpack(source), source)
     copy = from_dlpack(source, copy=True, device=torch.device("cpu"))
     assert torch.equal(copy, source)
-    assert not same_storage(copy, source)
+    assert copy.data_ptr() != source.data_ptr()
 
 
 @SEEDED
@@ -156,7 +156,7 @@ def test_an_override_decides_what_is_exported():
 
 def test_an_override_that_shows_the_tensors_own_memory_gets_our_checks_and_hold():
     source = torch.arange(3.0)
-    assert same_storage(from_dlpack(source.as_subclass(Watching)), source)
+    assert same_memory(from_dlpack(source.as_subclass(Watching)), source)
     assert Watching.seen.count("__dlpack__") == 1
     with pytest.raises(BufferError, match="resolve_neg"):
         from_dlpack(negated().as_subclass(Watching))
@@ -236,6 +236,31 @@ def test_a_producer_that_rejects_max_version_is_asked_again(kind):
     producer = Producer(export)
     assert from_dlpack(producer, copy=False).tolist() == [0, 1, 2]
     assert producer.requests[1:] == [{"copy": False}]
+
+
+NEEDS_A_COPY = {
+    "reversed": lambda: np.arange(3)[::-1],
+    "misaligned": lambda: np.arange(7.0)[1:].view("c16"),
+    "conjugated": conjugated,
+    "negated": negated,
+    "copied by its producer": lambda: Producer(lambda **_: capsule_of(COPY)),
+}
+COPY = Foreign(flags=COPIED)
+
+
+@pytest.mark.parametrize("source", NEEDS_A_COPY)
+@pytest.mark.parametrize("kind", [BufferError, ValueError])
+def test_a_forbidden_copy_is_also_the_standards_error(source, kind):
+    with pytest.raises(kind, match="copy=True"):
+        from_dlpack(NEEDS_A_COPY[source](), copy=False)
+    assert from_dlpack(NEEDS_A_COPY[source](), copy=True).numel() > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"copy": False}, {"device": "cpu"}], ids=str)
+@pytest.mark.parametrize("kind", [TypeError, AttributeError])
+def test_so_is_an_object_that_is_no_array(options, kind):
+    with pytest.raises(kind, match="got list"):
+        from_dlpack([1, 2], **options)
 
 
 def test_torchs_keyword_for_the_source():

@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import pickle
+import textwrap
 import warnings
 import weakref
 
@@ -30,12 +31,11 @@ from support.special import (
     Unwrapping,
     conjugated,
     negated,
-    orphaned,
     shrunk,
     wrapper,
 )
 from support.strategies import SEEDED, views
-from torch_dlpack_ext.conformance._raw import READ_ONLY, Table, open_capsule
+from torch_dlpack_ext.conformance._raw import COPIED, READ_ONLY, Table, open_capsule
 
 NAMES = ("__dlpack__", "__dlpack_device__")
 STOCK = {name: stock_method(name) for name in NAMES}
@@ -87,7 +87,7 @@ def observe(method, tensor, *arguments, **options):
         found.shape,
         found.dtype,
         found.device,
-        flags,
+        flags & ~COPIED,
         layout,
         found.read(),
     )
@@ -268,10 +268,32 @@ def test_an_unusual_request_gets_our_capsule_and_our_refusals(form, dress):
 
 
 @needs_torch("2.9")
-@pytest.mark.parametrize("copy", [True, False])
-def test_a_result_whose_source_has_moved_is_not_read(copy):
-    with pytest.raises(BufferError, match="memory is gone"):
-        orphaned().__dlpack__(copy=copy)
+@pytest.mark.parametrize("copy", [True, False, None])
+def test_a_copy_has_the_standards_flag(copy):
+    capsule = torch.ones(2).__dlpack__(max_version=(1, 0), copy=copy)
+    assert open_capsule(capsule)[1] == (COPIED if copy else 0)
+
+
+def test_a_method_that_torch_has_changed_is_called_behind_our_refusals():
+    torch_dlpack_ext.uninstall()
+    source = textwrap.dedent(inspect.getsource(STOCK["__dlpack__"]))
+    rule = "    if self.numel() == 7: raise BufferError('a new rule')\n    if self.requires_grad:"
+    exec(source.replace("    if self.requires_grad:", rule), vars(torch._tensor), found := {})
+    assert torch_dlpack_ext.status().caution is None
+    torch.Tensor.__dlpack__ = found["__dlpack__"]
+    state = torch_dlpack_ext.install()
+    assert state.protocol and "__dlpack__ is not one that we know" in state.caution
+    with pytest.raises(BufferError, match="a new rule"):
+        np.from_dlpack(torch.ones(7))
+    with pytest.raises(BufferError, match="resolve_neg"):
+        np.from_dlpack(negated())
+    array = np.from_dlpack(tensor := torch.ones(2))
+    tensor.resize_(1 << 24).zero_()
+    assert array.tolist() == [1, 1]
+
+
+def test_this_torchs_method_is_known():
+    assert "__dlpack__" not in (torch_dlpack_ext.status().caution or "")
 
 
 def test_a_subclass_is_corrected_too():

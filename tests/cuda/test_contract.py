@@ -5,16 +5,17 @@ import threading
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import (
     DTYPES,
-    address_of,
     assert_refused,
     bytes_of,
-    covers_storage,
+    capsule_of,
     echo,
     numbered,
-    same_storage,
+    probe_kernels,
+    same_memory,
 )
 from support.gpu import (
     FRESH,
@@ -47,7 +48,7 @@ def test_export_and_round_trip_of_every_dtype(slot, device):
             out = slot(tensor).value
             assert (out.device, out.dtype) == ((GPU, device.index), code)
             assert (out.data, out.byte_offset, out.strides) == (tensor.data_ptr(), 0, host.stride())
-            assert same_storage(echo(tensor), tensor) == covers_storage(tensor)
+            assert same_memory(echo(tensor), tensor)
             assert bytes_of(download(echo(tensor))) == bytes_of(host)
 
 
@@ -106,41 +107,26 @@ def test_an_export_holds_the_memory_until_any_thread_deletes_it(table, device):
 
 def test_an_export_leaves_torchs_deleter_which_graph_trees_test(device):
     tensor = torch.empty(4, device=device)
-    _kept = to_dlpack(tensor), echo(allocate(device, 4))
+    _kept = to_dlpack(tensor), probe_kernels().allocate_like(tensor)
     for each in (tensor, _kept[1]):
         assert torch._C._has_Standard_Deleter(each.untyped_storage()._cdata)
 
 
-@pytest.mark.parametrize("size", [0, 4096], ids=["freed", "grown"])
-def test_nothing_of_ours_reads_memory_that_a_storage_has_freed(slot, table, device, size):
-    source = torch.arange(4).to(device)
-    managed, capsule = table.export(source).value, to_dlpack(source)
-    results = [echo(source[1:]), echo(echo(source[1:])[1:])]
-    results.append(from_dlpack(to_dlpack(source, read_only=True)))
-    source.untyped_storage().resize_(size)
-    assert_refused(table.import_(managed), "memory is gone")
-    with pytest.raises(BufferError, match="memory is gone"):
-        from_dlpack(capsule, copy=True)
-    for result in results:
-        assert_refused(slot(result), "memory is gone")
-
-
 @needs_nvidia
-def test_read_only_memory_is_copied_on_its_device_and_in_the_streams_order(table, device):
+def test_read_only_memory_is_shared_by_the_slot_and_copied_at_once_by_from_dlpack(table, device):
     stream = torch.cuda.Stream(device)
     original = being_written(stream)
     place = {"device": (GPU, device.index), "data": original.data_ptr()}
     foreign = Foreign((8,), dtype=(0, 64, 1), flags=_raw.READ_ONLY, **place)
-    tensor = table.import_(foreign.managed).value
-    assert address_of(tensor) == original.data_ptr()
-    with torch.cuda.stream(stream):
-        with torch.cuda.device(0):
-            assert tensor.data_ptr() != original.data_ptr()
-        assert (tensor.untyped_storage().device, tensor.tolist()) == (device, FRESH)
-        tensor.copy_(torch.tensor(STALE))
-        assert original.tolist() == FRESH
-    del tensor
-    assert foreign.deleted == 1
+    assert table.import_(foreign.managed).value.data_ptr() == original.data_ptr()
+    with torch.cuda.stream(stream), torch.cuda.device(0):
+        tensor = from_dlpack(capsule_of(foreign))
+    assert (foreign.deleted, tensor.device) == (2, device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        assert tensor.data_ptr() != original.data_ptr()
+    assert tensor.tolist() == FRESH
+    tensor.copy_(torch.tensor(STALE))
+    assert original.tolist() == FRESH
 
 
 def test_pinned_memory_is_kept_when_its_storage_moves(table, device):
@@ -219,19 +205,65 @@ def test_an_allocation_belongs_to_the_current_stream(device, side):
     assert (segment["stream"], segment["device"]) == (side.cuda_stream, device.index)
 
 
+def from_a_kernel(device, count):
+    """As tvm-ffi hands an allocation back, in a struct of its own."""
+    return probe_kernels().allocate_like(torch.empty(1, device=device).expand(count))
+
+
+@pytest.mark.parametrize("make", [allocate, from_a_kernel])
 @pytest.mark.parametrize("recorded", [True, False])
-def test_record_stream_delays_reuse(device, recorded):
-    tensor, other = allocate(device, 1024), torch.cuda.Stream(device)
+def test_record_stream_delays_reuse(device, make, recorded):
+    _crowd = [make(device, 1) for _ in range(5000)]
+    tensor, other = make(device, 1 << 19), torch.cuda.Stream(device)
     address = tensor.data_ptr()
     with torch.cuda.stream(other):
         if not standin.is_active():
             torch.cuda._sleep(10**9)
-        tensor[:512].copy_(tensor[512:])
+        tensor[:512].copy_(tensor[512:1024])
     if recorded:
         tensor.record_stream(other)
     del tensor
+    assert torch.cuda.memory_allocated(device) == 5000 * 512
+    assert (make(device, 1 << 19).data_ptr() != address) == recorded
+
+
+def has_torchs_deleter(tensor):
+    return torch._C._has_Standard_Deleter(tensor.untyped_storage()._cdata)
+
+
+def test_only_the_first_live_import_of_an_allocation_has_its_memory(device):
+    like = torch.empty(4, device=device)
+    first = probe_kernels().pooled(like).copy_(torch.ones(4))
+    address, second = first.data_ptr(), echo(first)
+    assert (has_torchs_deleter(first), has_torchs_deleter(second)) == (True, False)
+    assert probe_kernels().pooled(like).data_ptr() != address
+    watched = StorageWeakRef(first.untyped_storage())
+    del first, second
+    assert watched.expired() and torch.cuda.memory_allocated(device) == 3 * 512
+    again = probe_kernels().pooled(like)
+    assert (again.data_ptr(), again.tolist(), has_torchs_deleter(again)) == (address, [1] * 4, True)
+
+
+def test_an_import_that_outlives_the_allocation_frees_the_memory(table, device):
+    managed = table.allocate(DLTensor.make((4,), device=(GPU, device.index))).value
+    unowned = Foreign((4,), device=(GPU, device.index), data=managed.tensor.data)
+    tensor = table.import_(unowned.managed).value
+    managed.delete()
+    assert torch.cuda.memory_allocated(device) == 512
+    del tensor
+    assert (torch.cuda.memory_allocated(device), unowned.deleted) == (0, 1)
+
+
+def test_memory_that_graph_trees_have_freed_is_not_freed_again(device):
+    first = from_a_kernel(device, 4096)
+    address = first.data_ptr()
+    torch._C._free_And_Remove_DeleterFn(first.untyped_storage()._cdata)
+    second = from_a_kernel(device, 4096)
+    assert second.data_ptr() == address
+    del first
+    assert has_torchs_deleter(second) and torch.cuda.memory_allocated(device) == 4 * 4096
+    del second
     assert torch.cuda.memory_allocated(device) == 0
-    assert (allocate(device, 1024).data_ptr() != address) == recorded
 
 
 def test_an_allocation_can_grow(device):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import capsule_of, run, same_storage, stock_method
+from support import capsule_of, run, same_memory, stock_method
 from support.gpu import DEVICES, GPU, needs_kernels, needs_nvidia, raw_memory
 from torch_dlpack_ext import from_dlpack, to_dlpack
 from torch_dlpack_ext.conformance import check
@@ -23,7 +23,7 @@ class Overriding(torch.Tensor):
 @pytest.mark.parametrize("dress", [lambda t: t, to_dlpack, lambda t: t.as_subclass(Overriding)])
 def test_sharing_on_any_device_whichever_is_current(device, dress):
     source = torch.arange(6.0).to(device).view(2, 3)
-    assert same_storage(from_dlpack(dress(source), device=device, copy=False), source)
+    assert same_memory(from_dlpack(dress(source), device=device, copy=False), source)
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda", *DEVICES], ids=str)

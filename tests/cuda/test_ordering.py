@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import torch_dlpack_ext
-from support import NATIVE, probe_kernels
+from support import NATIVE, needs_torch, probe_kernels, stock_method
 from support.gpu import FRESH, STALE, Producer, being_written, needs_nvidia
-from tools import cxx
+from tools import cxx, standin
 from torch_dlpack_ext import from_dlpack
 
 with_control = pytest.mark.parametrize(
@@ -65,6 +65,21 @@ def test_dlpack_makes_the_consumer_wait(device, side, protocol, consumer, waits,
     number = stream.cuda_stream or (0 if torch.version.hip else 1)
     source = being_written(side)
     capsule = source.__dlpack__(stream=number if waits else -1)
+    with torch.cuda.stream(stream):
+        assert torch.from_dlpack(capsule).tolist() == expected
+
+
+@needs_torch("2.9")
+@with_control
+def test_the_consumer_waits_for_a_copy(device, side, waits, expected):
+    """The control is torch's own method, which orders the stream only before its copy."""
+    stream, source = torch.cuda.Stream(device), torch.tensor(FRESH).to(device)
+    torch.tensor(STALE).to(device)  # the copy gets this memory
+    torch.cuda.synchronize(device)
+    if not (waits or standin.is_active()):
+        pytest.skip("only the stand-in never runs a copy that nobody waits for")
+    method = torch.Tensor.__dlpack__ if waits else stock_method("__dlpack__")
+    capsule = method(source, stream=stream.cuda_stream, copy=True)
     with torch.cuda.stream(stream):
         assert torch.from_dlpack(capsule).tolist() == expected
 

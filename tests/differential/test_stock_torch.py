@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from support import probe_kernels, run
+from support import probe_kernels, run, threads_library
+from support.differences import DIFFERENT
+from support.lifetimes import SAME
 from tools import cxx
 
 SEED = os.environ.get("DIFFERENTIAL_SEED", "0")
@@ -17,8 +19,7 @@ SEED = os.environ.get("DIFFERENTIAL_SEED", "0")
 STEP = int(os.environ.get("DIFFERENTIAL_STEP", "1"))
 WRONG_SIGN = ("negated", "conjugated")
 NO_MEMORY = ("zero tensor", "wrapper", "fake")
-OUR_IMPORT = ("echo", "allocator", "from_dlpack", "from_dlpack copy")
-PARTS = ("view", "batch of one", "one element")
+MEMORY = ("freed buffer", "freed storage")
 VALUES = ("source", "result", "answer", "strides", "aliases")
 
 
@@ -69,31 +70,24 @@ INTENDED = {
     ),
     "Changed source": lambda d: (
         d.after("source.data = result", "transpose source")
-        and (d.fact == "crash" or (d.fact in VALUES and d.shares and d.route != "allocator"))
-    ),
-    "Cycles": lambda d: (
-        d.after("source.data = result", "source.kept = result")
-        and d.fact.startswith("freed")
-        and d.ours is True
-    ),
-    "Foreign cycles": lambda d: (
-        d.after("source.data = result")
-        and (d.source == "buffer with an owner" or d.after("source.kept = result"))
-        and d.fact in ("freed buffer", "freed storage")
-        and d.route in ("__dlpack__", "to_dlpack")
-        and d.source.startswith("buffer")
-    ),
-    "Original storage": lambda d: (
-        (d.route in OUR_IMPORT or d.after("round trip"))
-        # A part of a storage comes back as on stock torch.
-        and (d.source not in PARTS or d.route in ("allocator", "from_dlpack copy"))
         and (
-            (d.step in ("storage size", "resizable") and d.fact == "answer")
-            or (d.fact == "lazy" and d.after("lazy clone of result"))
-            or (d.step == "lazy clone of result" and d.fact == "error" and d.ours is None)
+            d.fact == "crash"
+            or (d.fact in VALUES and d.shares and d.route != "allocator")
+            # Stock torch frees the memory that the result still points at.
+            or (d.after("source.data = result") and d.fact in MEMORY and d.stock is True)
         )
     ),
-    "Contiguous copies": lambda d: d.route == "from_dlpack copy" and d.fact == "strides",
+    "Copies by `from_dlpack`": lambda d: (
+        (
+            d.route == "from_dlpack copy"
+            and not d.after("round trip")
+            and (
+                (d.step in ("storage size", "resizable") and d.fact == "answer")
+                or (d.step == "lazy clone of result" and d.fact == "error" and d.ours is None)
+            )
+        )
+        or (d.route == "from_dlpack copy" and d.fact == "strides")
+    ),
     "Unused strides": lambda d: (
         torch.__version__ < "2.10"
         and d.fact == "strides"
@@ -107,21 +101,10 @@ INTENDED = {
 }
 ONLY_ON_SOME_VERSIONS = {
     "Leak on refusal",
-    "Contiguous copies",
+    "Copies by `from_dlpack`",
     "Unused strides",
     "Changed source",
-    "Cycles",
-    "Foreign cycles",
     "Older consumers",
-}
-NOT_IN_THESE_PROGRAMS = {
-    "Malformed input",
-    "Misaligned data",
-    "Function modes",
-    "Moved storage",
-    "Read-only memory",
-    "Version counter",
-    "Deleter",
 }
 
 
@@ -158,13 +141,28 @@ def differences(program, stock, ours):
                 return
 
 
+def assert_named_programs_agree(stock, ours):
+    for name in (*SAME, "deaths"):
+        assert stock[name][0] == ours[name][0] == ["start", "crash", 0], name
+        assert ours[name] == stock[name], name
+    for name in DIFFERENT.keys() & ours.keys():
+        assert (
+            stock[name]
+            != ours[name]
+            == [["start", "crash", 0], ["end", "answer", DIFFERENT[name][1]]]
+        ), name
+
+
 def test_only_the_listed_differences():
     probe_kernels()
+    threads_library(with_gil=True)
     with ThreadPoolExecutor() as pool:
-        stock, ours = pool.submit(observe, TORCH_DLPACK_EXT_DISABLE=1), pool.submit(observe)
-    assert len(ours.result()) > 300 / STEP
+        jobs = pool.submit(observe, TORCH_DLPACK_EXT_DISABLE=1), pool.submit(observe)
+    (stock_named, *stock), (our_named, *ours) = (job.result() for job in jobs)
+    assert_named_programs_agree(stock_named, our_named)
+    assert len(ours) > 300 / STEP
     used, unlisted = set(), {}
-    for (program, theirs), (_, mine) in zip(stock.result(), ours.result(), strict=True):
+    for (program, theirs), (_, mine) in zip(stock, ours, strict=True):
         for found in differences(program, theirs, mine):
             reasons = {
                 name
@@ -183,4 +181,4 @@ def test_only_the_listed_differences():
 
 def test_the_manual_has_the_same_list():
     page = (cxx.ROOT / "docs/differences.md").read_text()
-    assert set(re.findall(r"^\| \*\*(.*?)\*\*", page, re.M)) == {*INTENDED, *NOT_IN_THESE_PROGRAMS}
+    assert set(re.findall(r"^\| \*\*(.*?)\*\*", page, re.M)) == {*INTENDED, *DIFFERENT}

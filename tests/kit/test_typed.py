@@ -17,7 +17,7 @@ from support import (
     typed_example,
     typed_kernels,
 )
-from support.special import negated, orphaned
+from support.special import negated
 from tools import cxx
 from torch_dlpack_ext import custom_op
 
@@ -198,7 +198,6 @@ REFUSALS = [
         "x is not aligned to the 4 bytes",
     ),
     ("address", lambda: (negated(),), BufferError, "x: the tensor has the negative bit"),
-    ("address", lambda: (orphaned(),), BufferError, "x: the exported memory is gone"),
     ("address", lambda: (X, [1.0]), TypeError, "y: expected an array with __dlpack__"),
     ("copy_on_gpu", lambda: (X[0], 0), ValueError, "x is on cpu:0, where this kernel does not run"),
 ]

@@ -38,7 +38,6 @@ def test_python_side():
     assert_ran(run_python(code, **cxx.sanitizer_environment()), 70)
 
 
-def test_blocks_across_threads():
-    sources = [NATIVE / "kit_threads.cpp", cxx.ROOT / "csrc/torch/own/block_pool.cpp"]
-    program = cxx.build(sources, [*cxx.kit_flags(), *STRICT, "-O1", "-fsanitize=thread"])
-    assert_ran(run_sanitized(program), 1)
+def test_the_pin_and_the_pool_across_threads():
+    flags = [*cxx.kit_flags(), *STRICT, "-O1", "-fsanitize=thread"]
+    assert_ran(run_sanitized(cxx.build([NATIVE / "own_threads.cpp"], flags)), 1)

@@ -166,6 +166,31 @@ def test_a_library_that_fails_only_in_this_program_is_built_once(installation):
     assert installation.compilations == 1
 
 
+def test_a_torch_that_breaks_the_operators_still_gets_the_table(installation):
+    source = installation.sources / "csrc/operator/internals.h"
+    source.write_text(f"#error this torch has changed\n#include <gone>\n{source.read_text()}")
+    code = """if True:
+        import torch, torch_dlpack_ext as ours
+        @ours.custom_op("my::double", mutates_args=["out"], outputs={"out": "x"})
+        def double(out: torch.Tensor, x: torch.Tensor) -> None:
+            out.copy_(x * 2)
+        assert ours.status().active and double(ours.from_dlpack(torch.ones(1))).item() == 2
+        print(ours.status().operators)
+    """
+    printed = installation.python("-c", code, CXX=None, CXXFLAGS="-O0").stdout
+    assert "the operators did not compile" in printed
+    assert "this torch has changed" in log_of(installation).read_text()
+
+
+def test_a_compiler_that_was_killed_does_not_cost_the_operators(installation):
+    killed = (
+        'case $output in *operators*) echo "Killed signal" >&2; exit 1 ;; esac; touch "$output"'
+    )
+    installation.use_compiler(killed)
+    assert_goes_on(installation.report(), "ran out of memory")
+    assert installation.compilations == 1
+
+
 def test_no_compiler_and_no_repeat_until_asked(installation):
     first = installation.report(CXX="", PATH="/nonexistent")
     assert_goes_on(first, "there is no C++ compiler", "g++", str(log_of(installation)))

@@ -60,7 +60,8 @@ std::optional<Wide> span(const DLTensor& tensor, const int64_t* strides) {
 void try_import(const DLTensor& source, uint64_t flags) {
   const std::optional<Wide> bytes = span(source, source.strides);
   try {
-    const at::Tensor tensor = torch_dlpack_ext::alias(dlx::ValidView(source, flags));
+    const at::Tensor tensor =
+        torch_dlpack_ext::alias(dlx::ValidView(source, flags), (flags & dlx::kReadOnly) != 0);
     require(bytes && Wide{tensor.storage().nbytes()} == *bytes);
     require(tensor.sizes() == c10::IntArrayRef(source.shape, source.ndim));
     require(int64_t{8} * tensor.element_size() == dlx::element_bits(source.dtype, flags));

@@ -1,5 +1,6 @@
 // A backend with two devices, streams, and host memory. TOY_DEVICE names its device type.
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/as_strided_native.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -8,8 +9,11 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <optional>
+#include <tuple>
 #include <utility>
+#include <vector>
 
 #ifndef TOY_DEVICE
 #define TOY_DEVICE PrivateUse1
@@ -75,6 +79,17 @@ at::Tensor empty(c10::IntArrayRef shape, std::optional<c10::ScalarType> dtype,
                                    dtype.value_or(c10::kFloat), format);
 }
 
+// A copy of contiguous memory. One within the device is done only when something is read back.
+std::vector<std::tuple<void*, const void*, size_t>> pending;
+
+at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool /*non_blocking*/) {
+  pending.emplace_back(target.data_ptr(), source.const_data_ptr(), source.nbytes());
+  if (target.is_cpu()) {
+    for (const auto& [to, from, bytes] : std::exchange(pending, {})) std::memcpy(to, from, bytes);
+  }
+  return target;
+}
+
 }  // namespace
 
 extern "C" {
@@ -84,11 +99,19 @@ void register_backend() {
   static const c10::impl::DeviceGuardImplRegistrar registrar(kType, &guard);
   static torch::Library kernels(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
   kernels.impl("empty.memory_format", TORCH_FN(empty));
+  kernels.impl("_copy_from", TORCH_FN(copy_from));
   kernels.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
 }
 
 void set_stream(int device, int id) { streams[device] = id; }
 int stream_handle(int device) { return handle_of(streams[device]); }
 int live_allocations(int device) { return live[device]; }
+// For a CPU tensor of bytes. It is here to spare the tests a second program with torch's headers.
+void add_one_in_parallel(c10::TensorImpl* tensor) {
+  at::parallel_for(0, tensor->numel(), 1, [tensor](int64_t at, int64_t end) {
+    for (; at < end; ++at) ++static_cast<uint8_t*>(tensor->mutable_data())[at];
+  });
+}
+int pending_copies() { return static_cast<int>(pending.size()); }
 int current_device() { return current; }
 }

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 namespace {
 
@@ -50,6 +51,15 @@ void keep(const ffi::Tensor& tensor, const ffi::Array<ffi::Tensor>& others) {
 }
 ffi::Array<ffi::Tensor> take_kept() { return std::exchange(kept, {}); }
 
+// Keeps the outputs that it allocates, and uses one again once nobody else has it.
+ffi::Tensor pooled(ffi::TensorView like) {
+  static auto& pool = *new std::vector<ffi::Tensor>;
+  for (const ffi::Tensor& each : pool) {
+    if (each.unique()) return each;
+  }
+  return pool.emplace_back(allocate_like(like));
+}
+
 bool holds_gil(ffi::TensorView /*tensor*/) {
   return reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Check"))() != 0;
 }
@@ -82,6 +92,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(copy_on, copy_on);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_copy, device_copy);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(keep, keep);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(take_kept, take_kept);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(pooled, pooled);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(holds_gil, holds_gil);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocator, allocator);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(fail, fail);

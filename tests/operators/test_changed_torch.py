@@ -1,18 +1,22 @@
 """With one of torch's private names missing, or one of its rules changed, an operator is right and
 slower, and status() says why."""
 
+import ast
 import inspect
 import sys
+import textwrap
 
 import pytest
 import torch
 from torch import Tensor
 from torch._library import custom_ops
 
+import torch_dlpack_ext
 from support import needs_torch, run_python
 from support.operators import define
 from torch_dlpack_ext import accelerate, explain, status
-from torch_dlpack_ext._operator import definition, torch_internals
+from torch_dlpack_ext._operator import torch_internals
+from torch_dlpack_ext._operator.defining import definition
 
 
 def probed_names():
@@ -69,6 +73,64 @@ def test_a_changed_rule_for_versions(bumps, monkeypatch):
 
     monkeypatch.setattr(torch.autograd.graph, "increment_version", bump)
     assert_right_and_slower("self-test failed", bumps)
+
+
+RULE = "if any(getattr(each, 'is_marked', False) for each in args): raise ValueError('a new rule')"
+
+
+def with_one_more_rule(module, function):
+    """The module's source, in which each function of that name begins with the rule."""
+    tree = ast.parse(inspect.getsource(module))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == function and node.args.vararg:
+            node.body[:0] = ast.parse(RULE).body
+    return compile(tree, module.__file__, "exec", dont_inherit=True)
+
+
+def assert_follows_the_rule(operator, words):
+    marked = torch.ones(2)
+    marked.is_marked = True
+    with accelerate("test"):
+        for call in (operator, torch.ops.test.changed, torch.ops.test.changed.default):
+            call(x := torch.ones(2))
+            assert x.tolist() == [2, 2]
+            with pytest.raises(ValueError, match="a new rule"):
+                call(marked)
+    assert words in status().operators
+
+
+def double(x: Tensor) -> None:
+    x.mul_(2)
+
+
+@pytest.mark.parametrize("wrapper", ["backend_impl", "adinplaceorview_impl", "autograd_impl"])
+def test_a_wrapper_of_custom_op_with_one_more_rule_is_not_skipped(wrapper, monkeypatch):
+    module = torch._library.autograd if wrapper == "autograd_impl" else custom_ops
+    exec(with_one_more_rule(module, wrapper), vars(module))
+    monkeypatch.setattr(definition, "torch_custom_op", custom_ops.custom_op)
+    operator = custom_ops.custom_op("test::changed", double, mutates_args=["x"])
+    assert_follows_the_rule(operator, wrapper)
+    library = torch.library.Library("test", "FRAGMENT")
+    library.define("plain(Tensor(a!) x) -> ()")
+    library.impl("plain", double, "CPU")
+    with accelerate("test"):
+        assert explain(torch.ops.test.plain, torch.ones(2)).route == "direct"
+
+
+def test_nor_is_the_call_of_an_overload():
+    scope = {**vars(torch._ops)}
+    source = textwrap.dedent(inspect.getsource(torch._ops.OpOverload.__call__))
+    (function,) = (tree := ast.parse(source)).body
+    function.body[:0] = ast.parse(RULE).body
+    exec(compile(tree, "_ops.py", "exec"), scope)
+    torch._ops.OpOverload.__call__ = scope["__call__"]
+    operator = torch_dlpack_ext.custom_op("test::changed", double, mutates_args=["x"])
+    marked = torch.ones(2)
+    marked.is_marked = True
+    for call in (operator, torch.ops.test.changed.default):
+        with pytest.raises(ValueError, match="a new rule"):
+            call(marked)
+    assert "changed OpOverload.__call__" in status().operators
 
 
 def test_an_unchanged_torch_passes_under_any_mode():

@@ -12,9 +12,9 @@ import torch
 import tvm_ffi
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from support import SANITIZED, echo, multiply_add, probe_kernels, run, same_storage
+from support import SANITIZED, address_of, echo, multiply_add, probe_kernels, run, same_storage
 from support.operators import define, is_direct, python_frames_of
-from support.special import orphaned, shrunk
+from support.special import shrunk
 from tools import cxx
 from torch_dlpack_ext import LazyKernel, from_dlpack
 from torch_dlpack_ext.conformance._raw import Table, resident_bytes
@@ -40,12 +40,6 @@ def test_no_python_runs(wrap):
     assert is_direct(operator, X, X, X)
 
 
-def test_memory_that_has_moved_is_not_read(route):
-    x = orphaned()
-    with pytest.raises(BufferError, match="memory is gone"):
-        route(define(multiply_add(), schema=THREE))(x, x, x)
-
-
 def test_it_needs_a_schema():
     with pytest.raises(ValueError, match="give schema="):
         define(multiply_add())
@@ -53,7 +47,7 @@ def test_it_needs_a_schema():
 
 def test_the_result_comes_from_our_allocator(route):
     result = route(define(multiply_add(), schema=THREE))(X, X, X)
-    assert type(result) is torch.Tensor and result.resize_(100).numel() == 100
+    assert type(result) is torch.Tensor
     operator = calling_back(lambda _: probe_kernels().allocator(), "(Tensor x) -> int")
     assert route(operator)(X) == Table.of(torch.Tensor).allocate_slot
     assert probe_kernels().allocator() == 0
@@ -157,7 +151,10 @@ def test_an_input_stays_copy_on_write(route, source, as_list):
     array = np.frombuffer(bytes([1, 2, 3]), "u1")
     x = from_dlpack(array) if source == "read-only" else torch._lazy_clone(torch.tensor([2, 4]))
     operator = calling_back(total, f"(Tensor{'[]' * as_list} x) -> float")
-    assert route(operator)([x] if as_list else x) == 6 and torch._C._is_cow_tensor(x)
+    before = address_of(x)
+    assert route(operator)([x] if as_list else x) == 6 and address_of(x) == before
+    with pytest.raises(RuntimeError, match="may not alias"):
+        route(calling_back(lambda value: value, "(Tensor x) -> Tensor"))(x)
 
 
 def test_a_result_that_torch_can_only_copy(route):

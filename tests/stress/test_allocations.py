@@ -47,7 +47,7 @@ def attempts():
     }
 
     if FORCE_ATEN:  # ATen's fromDLPack allocates inside a noexcept function
-        del cases["import"], cases["deep import"]
+        del cases["import"], cases["deep import"], cases["round trip"]
 
     def repeat(kind, argument, source, fail_at):
         out, unfreed, before = (ctypes.c_long * 4)(), 0, source.deleted if source else 0
@@ -65,6 +65,7 @@ def attempts():
 
     results = {}
     for name, case in cases.items():
+        repeat(*case, -1)  # fills the pool and the table of pins
         whole = repeat(*case, -1)
         results[name] = [whole, *(repeat(*case, at) for at in range(whole["count"]))]
     print(json.dumps(results))

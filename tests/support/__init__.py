@@ -89,13 +89,12 @@ def address_of(tensor):
     return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize
 
 
-def covers_storage(tensor):
-    """Whether a round trip goes back on the tensor's storage."""
-    span = 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+def same_memory(left, right):
+    return (left.device, address_of(left), left.stride()) == (
+        right.device,
+        address_of(right),
+        right.stride(),
     )
-    whole, rest = divmod(tensor.untyped_storage().nbytes(), tensor.itemsize)
-    return (tensor.storage_offset(), span, rest) == (0, whole, 0) and tensor.numel() >= whole
 
 
 def stock_method(name):

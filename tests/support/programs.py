@@ -1,7 +1,8 @@
 """Seeded programs that pass a tensor through DLPack, and report all that they can see.
 
-Run as a script, it prints one line of JSON per program. The environment decides whose table and
-methods are in use; nothing here asks.
+Run as a script, it prints a line of JSON for the named programs of lifetimes.py and differences.py,
+and then one for each seeded program. The environment decides whose table and methods are in use;
+nothing here asks.
 """
 
 import gc
@@ -25,6 +26,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import echo, probe_kernels
+from support.differences import DIFFERENT, from_dlpack
+from support.lifetimes import SAME, Buffer, deaths
 from support.special import Subclass, Unwrapping, negated
 
 ACTIONS_PER_PROGRAM = 6
@@ -45,10 +48,6 @@ class Tripling(torch.Tensor):
         if func.__name__ == "__dlpack__":
             return (args[0].as_subclass(torch.Tensor) * 3).__dlpack__(**(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
-
-
-class Buffer(bytearray):
-    """Can be weakly referenced."""
 
 
 def from_buffer(state):
@@ -107,12 +106,6 @@ SOURCES = {
     "meta": lambda _: torch.empty(3, device="meta"),
     "sparse": lambda _: torch.eye(2).to_sparse(),
 }
-
-
-def from_dlpack(tensor, **options):
-    """What a user gets by changing one import."""
-    package = sys.modules.get("torch_dlpack_ext")
-    return (package or torch).from_dlpack(tensor, **options)
 
 
 def allocated(tensor):
@@ -286,13 +279,13 @@ def run(source, route, deterministic, actions):
     yield "end", state.freed()
 
 
-def run_in_child(program):
+def run_in_child(steps):
     with tempfile.TemporaryFile("w+", buffering=1) as results:
         if (child := os.fork()) == 0:
             try:
                 signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # tvm-ffi's handler can hang
                 signal.alarm(60)
-                for step, facts in run(**program):
+                for step, facts in steps:
                     for name, value in facts.items():
                         print(json.dumps([step, name, value]), file=results)
                 os._exit(0)
@@ -301,6 +294,10 @@ def run_in_child(program):
         code = os.waitpid(child, 0)[1]
         results.seek(0)
         return [["start", "crash", code], *map(json.loads, results)]
+
+
+def answer_of(function):
+    yield "end", {"answer": function()}
 
 
 def main(seed, step):
@@ -316,9 +313,13 @@ def main(seed, step):
     SOURCES["fake"](None)
     memory_mapped(None)
     probe_kernels()
+    sys.stdout.reconfigure(line_buffering=True)
     gc.freeze()
+    named = {name: entry[0] for name, entry in DIFFERENT.items() if torch.__version__ >= entry[2]}
+    named |= SAME | {"deaths": lambda: deaths(seed)}
+    print(json.dumps({name: run_in_child(answer_of(each)) for name, each in named.items()}))
     for program in list(programs(seed))[::step]:
-        print(json.dumps([program, run_in_child(program)]), flush=True)
+        print(json.dumps([program, run_in_child(run(**program))]))
 
 
 if __name__ == "__main__":

@@ -61,16 +61,6 @@ def wrapper(*shape):
 SHRUNK_ERROR = BufferError if torch.__version__ >= "2.9" else RuntimeError
 
 
-def orphaned():
-    """A round trip of a part whose memory is gone. That in a named shared file cannot be kept."""
-    import torch_dlpack_ext  # only here: the differential test's stock side uses this module too
-
-    storage = torch.UntypedStorage._new_using_filename_cpu(28)
-    result = torch_dlpack_ext.from_dlpack(torch.empty(0).set_(storage)[1:])
-    storage._share_fd_cpu_()
-    return result
-
-
 def shrunk(size):
     view = torch.ones(4, 6)[2]
     view.untyped_storage().resize_(size)

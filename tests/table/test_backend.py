@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from _torch_dlpack_ext import library
-from support import NATIVE, address_of, assert_refused, needs_torch, same_storage
+from support import NATIVE, assert_refused, capsule_of, needs_torch, same_memory
 from tools import cxx
 from torch_dlpack_ext.conformance import _raw
 from torch_dlpack_ext.conformance._raw import DLTensor, Foreign
@@ -50,7 +50,7 @@ def test_allocate_import_export(backend):
     for out in (table.borrow(view).value, (exported := table.export(view).value).tensor):
         assert (out.device, out.data) == ((backend.code, 1), tensor.data_ptr() + 24)
         assert (out.strides, out.byte_offset) == ((6, 2), 0)
-    assert same_storage(table.import_(table.export(tensor).value).value, tensor)
+    assert same_memory(table.import_(table.export(tensor).value).value, tensor)
     part = table.import_(exported).value
     assert (part.data_ptr(), part.device) == (view.data_ptr(), view.device)
     del tensor, view
@@ -59,15 +59,22 @@ def test_allocate_import_export(backend):
     assert backend.native.live_allocations(1) == 0
 
 
-def test_read_only_device_memory_is_copied_on_its_own_device(backend):
+def test_the_slot_shares_read_only_device_memory(backend):
     foreign = Foreign(device=(backend.code, 1), flags=_raw.READ_ONLY)
-    tensor = backend.table.import_(foreign.managed).value
-    assert address_of(tensor) == foreign.managed.tensor.start
-    written = backend.table.borrow(tensor).value
+    assert backend.table.import_(foreign.managed).value.data_ptr() == foreign.managed.tensor.start
+
+
+@pytest.mark.parametrize("options", [{"flags": _raw.READ_ONLY}, {}], ids=["read-only", "copy"])
+def test_a_source_outlives_its_copy(backend, options):
+    foreign = Foreign(device=(backend.code, 1), **options)
+    values = foreign.managed.tensor.read()
+    copy = backend.ours.from_dlpack(capsule_of(foreign), copy=None if options else True)
+    assert (foreign.deleted, backend.native.pending_copies()) == (1, 0)
+    written = backend.table.borrow(copy).value
     assert written.start != foreign.managed.tensor.start
-    assert (written.device, written.read()) == ((backend.code, 1), foreign.managed.tensor.read())
-    del tensor
-    assert (foreign.deleted, backend.native.live_allocations(1)) == (1, 0)
+    assert (written.device, written.read()) == ((backend.code, 1), values)
+    torch.empty(2, 3, device=copy.device).copy_(copy)
+    assert backend.native.pending_copies() == 1  # the control: this device does put copies off
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (0, 3)])

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 
-from support import FORCE_ATEN, NATIVE, assert_refused, needs_torch, same_storage
+from support import FORCE_ATEN, NATIVE, assert_refused, needs_torch, same_memory
 from tools import cxx
 from torch_dlpack_ext import from_dlpack, to_dlpack
 from torch_dlpack_ext.conformance._raw import EXT_DEV, DLTensor, Foreign
@@ -66,7 +66,7 @@ def test_mtia_in_every_slot(table, mtia):
     view = tensor.as_strided((1, 3), (6, 2), 6)
     for out in (table.borrow(view).value, table.export(view).value.tensor):
         assert (out.device, out.data, out.strides) == ((EXT_DEV, 1), view.data_ptr(), (6, 2))
-    assert same_storage(table.import_(table.export(tensor).value).value, tensor)
+    assert same_memory(table.import_(table.export(tensor).value).value, tensor)
     mtia.set_stream(1, 5)
     assert table.stream(EXT_DEV, 1).value == mtia.stream_handle(1)
 

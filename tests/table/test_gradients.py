@@ -1,16 +1,14 @@
-"""Autograd does not take over an exported tensor and add to it, and that hold never leaks."""
+"""Autograd does not take over an exported tensor and add to it."""
 
 import gc
 import threading
-import weakref
 
 import numpy as np
 import pytest
 import torch
 import tvm_ffi
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from support import FREE_THREADED, echo, same_storage
+from support import echo
 from torch_dlpack_ext import from_dlpack
 
 pytestmark = pytest.mark.contract
@@ -21,6 +19,9 @@ KEEPERS = {
     "from_dlpack": from_dlpack,
     "numpy": np.from_dlpack,
     "an alias of the result": lambda gradient: echo(gradient).detach().numpy(),
+    "another dtype of the result": lambda gradient: (
+        echo(gradient).view(torch.int32).view(torch.float32)
+    ),
     "a view of the result": lambda gradient: echo(gradient)[:],
     "a result of the result": lambda gradient: echo(echo(echo(gradient))),
 }
@@ -95,120 +96,3 @@ def test_a_gradient_that_a_kernel_only_used_is_still_taken_over():
     leaf.register_hook(lambda gradient: addresses.append(echo(gradient).data_ptr()))
     (leaf * 3).sum().backward()
     assert addresses == [leaf.grad.data_ptr()]
-    assert same_storage(echo(leaf.grad), leaf.grad)
-
-
-class Owner:
-    def load(self):
-        return self
-
-
-def on_itself(tensor, keep):
-    tensor.cache = keep(tensor)
-
-
-def of_a_view(tensor, keep):
-    tensor.cache = keep(tensor[1:])
-
-
-def twice(tensor, keep):
-    tensor.cache = [keep(tensor) for _ in range(20)]
-
-
-def through_an_object(tensor, keep):
-    owner = Owner()
-    owner.weight, owner.cache, tensor.loader = tensor, keep(tensor), owner.load
-
-
-def through_a_class(tensor, keep):
-    class Local:
-        weight, cache = tensor, keep(tensor)
-
-    tensor.kind = Local
-
-
-def through_a_frame(tensor, keep):
-    _cache = keep(tensor)
-    try:
-        raise ValueError
-    except ValueError as error:
-        tensor.error = error
-
-
-def through_a_partner(tensor, keep):
-    partner = torch.ones(2)
-    tensor.cache, partner.cache = keep(partner), keep(tensor)
-
-
-CYCLES = [
-    on_itself,
-    of_a_view,
-    twice,
-    through_an_object,
-    pytest.param(
-        through_a_class,
-        marks=pytest.mark.skipif(FREE_THREADED, reason="references to a class are not counted"),
-    ),
-    through_a_frame,
-    through_a_partner,
-]
-
-
-@pytest.mark.parametrize("keep", [np.from_dlpack, echo], ids=["numpy", "echo"])
-@pytest.mark.parametrize("cycle", CYCLES)
-def test_a_cycle_through_the_hold_is_collected(keep, cycle):
-    def make():
-        cycle(tensor := torch.ones(2), keep)
-        return StorageWeakRef(tensor.untyped_storage())
-
-    storages = []
-    # On a thread of its own, so that no frame leads back to the test's.
-    (thread := threading.Thread(target=lambda: storages.append(make()))).start()
-    thread.join()
-    gc.collect()
-    assert storages[0].expired()
-
-
-def test_a_collection_leaves_the_export_its_memory_and_a_live_tensor_its_attributes():
-    live, dead = torch.ones(2), torch.ones(2)
-    for tensor in (live, dead):
-        through_an_object(tensor, np.from_dlpack)
-    array, gone = dead.loader().cache, weakref.ref(dead)
-    del tensor, dead
-    gc.collect()
-    assert gone() is None and array.tolist() == [1, 1]
-    assert live.loader().weight is live
-
-
-def test_cycles_do_not_pile_up_between_collections():
-    class Keeping(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            context.kept = tvm_ffi.from_dlpack(result := x * 2)
-            storages.append(StorageWeakRef(result.untyped_storage()))
-            return result
-
-    gc.disable()
-    storages, leaf = [], torch.ones(2, requires_grad=True)
-    for _ in range(1000):
-        Keeping.apply(leaf)
-    assert sum(not storage.expired() for storage in storages) < 64
-
-
-@pytest.mark.parametrize("step", [echo, lambda x: echo(x.view(-1))])
-def test_a_chain_of_round_trips_stays_short(step):
-    gc.disable()
-    tensor, earlier = torch.ones(2), []
-    for _ in range(1000):
-        earlier.append(weakref.ref(tensor := step(tensor)))
-    assert sum(reference() is not None for reference in earlier) < 64
-
-
-def test_the_graphs_of_dead_sources_do_not_pile_up():
-    gc.disable()
-    weight, state, storages = torch.ones(2, requires_grad=True), torch.ones(2), []
-    for _ in range(50):
-        activation = state * weight
-        storages.append(StorageWeakRef(activation.untyped_storage()))
-        state = echo(activation.sin())
-        assert all(storage.expired() for storage in storages[:-1])

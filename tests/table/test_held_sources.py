@@ -1,4 +1,4 @@
-"""When a result keeps the Python tensor that it came from, and that this never leaks."""
+"""An export, and so a round trip, keeps its Python tensor and all that hangs on that."""
 
 import ctypes
 import gc
@@ -10,7 +10,6 @@ import torch
 import tvm_ffi
 
 from support import echo, run_python
-from torch_dlpack_ext import from_dlpack
 
 pytestmark = pytest.mark.contract
 
@@ -50,39 +49,6 @@ HANGS = {
     "finalizer": by_finalizer,
     "on the base of a view": lambda tensor, owner: as_attribute(tensor, owner)[1:],
 }
-CYCLES = {
-    "data": lambda tensor, result: setattr(tensor, "data", result),
-    "set_": lambda tensor, result: tensor.set_(result),
-    "attribute": lambda tensor, result: setattr(tensor, "kept", {"results": [result]}),
-}
-
-
-@pytest.mark.parametrize("trip", [echo, from_dlpack])
-@pytest.mark.parametrize("cycle", CYCLES)
-@pytest.mark.parametrize("dress", [lambda t: t, lambda t: t.view(2, 3), torch.nn.Parameter])
-def test_a_bare_tensor_on_its_own_result_is_freed(trip, cycle, dress):
-    gc.disable()
-    tensor, memory = on_buffer()
-    tensor = dress(tensor).requires_grad_(False)
-    CYCLES[cycle](tensor, trip(tensor))
-    assert memory() is not None
-    del tensor
-    if cycle == "attribute":  # the result holds its source against autograd
-        gc.collect()
-    assert memory() is None
-
-
-@pytest.mark.parametrize("importer", [torch.from_dlpack, from_dlpack])
-def test_a_bare_tensor_in_a_cycle_through_another_library_is_collected(importer):
-    if importer is torch.from_dlpack and torch.__version__ < "2.9":
-        pytest.skip("NumPy takes a legacy capsule as read-only, which this torch cannot import")
-    tensor, memory = on_buffer()
-    tensor.data = importer(np.from_dlpack(tensor))
-    gc.collect()
-    assert memory() is not None
-    del tensor
-    gc.collect()
-    assert memory() is None
 
 
 def test_an_owner_that_is_hung_after_the_export_is_kept():
@@ -107,57 +73,13 @@ def test_any_alias_of_the_result_keeps_the_owner(hang):
     assert alive() is None
 
 
-@pytest.mark.parametrize("hang", HANGS)
-@pytest.mark.parametrize("cycle", CYCLES)
-@pytest.mark.parametrize("survivor", ["source", "result", "alias", "storage", "export"])
-def test_a_cycle_lives_only_while_something_reaches_it(hang, cycle, survivor):
-    (tensor, memory), owner = on_buffer(), Buffer()
-    alive, tensor = weakref.ref(owner), HANGS[hang](tensor, owner)
-    result = echo(tensor)
-    CYCLES[cycle](tensor, result)
-    kept = {
-        "source": lambda: tensor,
-        "result": lambda: result,
-        "alias": result.detach,
-        "storage": result.untyped_storage,
-        "export": lambda: tvm_ffi.from_dlpack(result),
-    }[survivor]()
-    tensor = result = owner = None
-    gc.collect()
-    assert alive() is not None and memory() is not None
-    del kept
-    gc.collect()
-    assert (alive(), memory()) == (None, None)
-
-
-def test_a_model_on_a_memory_mapped_checkpoint(tmp_path):
-    def load():
-        layer = torch.nn.Linear(2, 2)
-        layer.load_state_dict(torch.load(path, mmap=True, weights_only=True), assign=True)
-        for parameter in layer.parameters():
-            parameter.loader = layer.load_state_dict
-            parameter.data = echo(parameter)
-        return layer
-
-    def is_mapped():
-        with open("/proc/self/maps") as maps:
-            return str(path) in maps.read()
-
-    torch.save(torch.nn.Linear(2, 2).state_dict(), path := tmp_path / "checkpoint")
-    layer = load()
-    gc.collect()
-    assert is_mapped() and layer(torch.ones(2)).isfinite().all()
-    del layer
-    gc.collect()
-    assert not is_mapped()
-
-
 @pytest.mark.parametrize(
     "trip",
     [
         "ours.from_dlpack(np.from_dlpack(tensor))",
         "torch.from_dlpack(ours.to_dlpack(tensor, versioned=False))",
         "ours.from_dlpack(torch._C._to_dlpack(tensor))",
+        "ours.from_dlpack(tensor)",
     ],
 )
 def test_a_long_chain_is_freed_on_a_small_stack(trip):
@@ -213,7 +135,6 @@ def test_a_pool_does_not_get_back_memory_that_is_exported(lease, export, part):
     take(-1)
     assert [float(each[0]) for each in kept] == list(range(40))
     del kept
-    gc.collect(0)  # torch runs a deleter without the GIL, which defers the release
     assert len(free) == 41
 
 
@@ -240,16 +161,6 @@ def test_an_extensions_object_on_the_source_is_kept():
     assert not freed
     del array
     assert freed
-
-
-@pytest.mark.parametrize("export", [np.from_dlpack, tvm_ffi.from_dlpack, torch.Tensor.__dlpack__])
-def test_plain_attributes_do_not_keep_a_cycle(export):
-    tensor = torch.ones(2)
-    tensor.cache = {"export": export(tensor), "facts": (1, 0.5, None, tensor.dtype, tensor.device)}
-    alive = weakref.ref(tensor)
-    del tensor
-    gc.collect()
-    assert alive() is None
 
 
 def test_a_round_trip_of_foreign_memory_works_during_shutdown():

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from support import DTYPES, assert_refused, bytes_of, same_storage
+from support import DTYPES, assert_refused, bytes_of, same_memory
 from support.special import CONTEXTS
 from torch_dlpack_ext.conformance import _raw
 from torch_dlpack_ext.conformance._raw import DLTensor, Foreign
@@ -159,32 +159,33 @@ def rewrapped(managed):
     return foreign
 
 
-def test_own_export_returns_to_its_storage(table):
+def test_own_export_is_an_ordinary_import(table):
     source = torch.arange(24.0).reshape(4, 6).t()
     foreign = rewrapped(table.export(source).value)
     for managed in (table.export(source).value, foreign.managed):
-        back = table.import_(managed).value
-        assert same_storage(back, source)
-        assert (back.storage_offset(), back.stride()) == (0, (1, 6))
+        back = table.import_(managed).value.add_(1)
+        assert same_memory(back, source) and not back.untyped_storage().resizable()
+    assert (source._version, foreign.deleted) == (0, 0)
+    del back
     assert foreign.deleted == 1
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (), (0,), (1,) * 20])
-def test_own_allocation_can_be_resized(table, shape):
-    foreign = rewrapped(table.allocate(DLTensor.make(shape)).value)
-    assert table.import_(foreign.managed).value.resize_(1000).fill_(1).sum() == 1000
+def test_own_allocation_that_nobody_else_has_can_be_resized(table, shape):
+    managed = table.allocate(DLTensor.make(shape)).value
+    assert table.import_(managed).value.resize_(1000).fill_(1).sum() == 1000
 
 
-def test_own_empty_view_can_be_resized_without_touching_its_source(table):
-    source = torch.zeros(4)
-    foreign = rewrapped(table.export(source[2:2]).value)
-    assert table.import_(foreign.managed).value.resize_(3).fill_(1).sum() == 3
-    assert (source.sum(), foreign.deleted) == (0, 1)
+def test_a_consumers_struct_around_own_allocation_lives_until_the_last_view_dies(table):
+    foreign = rewrapped(table.allocate(DLTensor.make((2, 3))).value)
+    view = table.import_(foreign.managed).value[1]
+    assert (foreign.deleted, view.untyped_storage().resizable()) == (0, False)
+    del view
+    assert foreign.deleted == 1
 
 
-def test_other_memory_with_our_shape_pointer_is_foreign(table):
-    source = torch.zeros(2, 3)
-    foreign = rewrapped(table.export(source).value)
-    foreign.managed.tensor.data = ctypes.addressof(foreign.memory)
-    tensor = table.import_(foreign.managed).value
-    assert (tensor.data_ptr(), foreign.deleted) == (ctypes.addressof(foreign.memory), 0)
+def test_own_allocation_that_was_narrowed_in_place_keeps_its_memory(table):
+    managed = table.allocate(DLTensor.make((1 << 24,), dtype=DTYPES[torch.uint8])).value
+    managed.tensor.byte_offset = 64
+    managed.tensor.shape_pointer[0] = 8
+    assert table.import_(managed).value.fill_(1).tolist() == [1] * 8

@@ -4,14 +4,13 @@ import ctypes
 import gc
 import io
 import threading
-import time
 import weakref
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from support import FREE_THREADED, same_storage, threads_library
+from support import same_memory, threads_library
 from torch_dlpack_ext.conformance._raw import Foreign
 
 pytestmark = pytest.mark.contract
@@ -74,19 +73,6 @@ def test_foreign_memory_keeps_the_python_tensor(table, source, with_gil):
     assert owner() is None
 
 
-def test_round_trips_of_foreign_memory_keep_the_owner_without_a_chain(table):
-    tensor = FOREIGN["frombuffer"](table)
-    tensor.owner = Owner()
-    owner = weakref.ref(tensor.owner)
-    tensor = table.import_(table.export(tensor).value).value
-    first = weakref.ref(tensor)
-    for _ in range(3):
-        tensor = table.import_(table.export(tensor).value).value
-    assert (owner() is not None, first()) == (True, None)
-    del tensor
-    assert owner() is None
-
-
 def loaded():
     file = io.BytesIO()
     torch.save(grid(), file)
@@ -100,47 +86,37 @@ def with_storage_object():
     return tensor
 
 
+@pytest.mark.parametrize("with_gil", [True, False])
 @pytest.mark.parametrize(
     "make", [grid, with_storage_object, loaded, lambda: grid().share_memory_()]
 )
-def test_deleter_does_not_wait_for_the_gil(table, make):
-    tensor = make()
-    managed = table.export(tensor).value
-    assert threads_library(with_gil=True).deletes_without_the_gil(ctypes.byref(managed), 10_000)
-
-
-@pytest.mark.parametrize("helper", ["main thread", "export", "collection", "source is dead"])
-def test_what_a_deleter_without_the_gil_leaves_is_freed_soon(table, helper):
+def test_the_deleter_frees_before_it_returns_on_its_own_thread(table, make, with_gil):
     def work():
-        tensor = grid()
+        tensor = make()
+        weakref.finalize(tensor, lambda: seen.append(threading.get_ident()))
         storage, managed = StorageWeakRef(tensor.untyped_storage()), table.export(tensor).value
-        if helper == "source is dead":
-            del tensor
-        managed.delete(with_gil=False)
-        tensor = None
-        if helper == "main thread":
-            time.sleep(0.01)
-        elif helper == "export":
-            table.export(grid()).value.delete()
-        elif helper == "collection":
-            gc.collect(0)
-        freed.append(storage.expired())
+        del tensor
+        seen.append(storage.expired())
+        managed.delete(with_gil=with_gil)
+        seen.append(storage.expired())
 
+    loaded()
+    gc.collect()
     gc.disable()
-    freed = []
-    if helper == "main thread":
-        work()
-    else:
-        (thread := threading.Thread(target=work)).start()
-        thread.join()
-    assert freed == [True]
+    seen = []
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert seen == [False, thread.ident, True]
 
 
-@pytest.mark.skipif(FREE_THREADED, reason="there is no GIL to wait for")
-def test_that_probe_notices_a_deleter_which_waits(table):
-    tensor = FOREIGN["frombuffer"](table)
-    managed = table.export(tensor).value
-    assert not threads_library(with_gil=True).deletes_without_the_gil(ctypes.byref(managed), 100)
+@pytest.mark.skipif(torch.__version__ >= "2.10", reason="from 2.10, torch's own waits too")
+@pytest.mark.parametrize("is_last", [True, False])
+def test_the_deleter_waits_for_the_gil_only_to_free_the_tensor(table, is_last):
+    managed = table.export(tensor := grid()).value
+    if is_last:
+        del tensor
+    probe = threads_library(with_gil=True).deletes_without_the_gil
+    assert probe(ctypes.byref(managed), 100 if is_last else 10_000) != is_last
 
 
 def test_source_stays_resizable(table):
@@ -150,10 +126,10 @@ def test_source_stays_resizable(table):
     assert tensor._version == 1
 
 
-def test_more_live_exports_than_the_pool_holds(table):
+def test_thousands_of_live_exports(table):
     tensors = [torch.full((2,) * (1 + index % 12), float(index)) for index in range(6000)]
     exports = [table.export(tensor).value for tensor in tensors]
     for tensor, managed in zip(tensors, exports, strict=True):
         back = table.import_(managed).value
-        assert same_storage(back, tensor)
+        assert same_memory(back, tensor)
         assert (back.shape, back.stride()) == (tensor.shape, tensor.stride())

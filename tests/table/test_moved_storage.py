@@ -6,18 +6,17 @@ import io
 import multiprocessing
 import os
 import queue
+import random
 import threading
-import types
+import weakref
 
 import numpy as np
 import pytest
 import torch
 import tvm_ffi
 
-from support import SANITIZED, as_torch, assert_refused, capsule_of, echo, run_python, same_storage
-from support.special import orphaned
+from support import SANITIZED, echo, run_python, same_storage
 from torch_dlpack_ext import from_dlpack, to_dlpack
-from torch_dlpack_ext.conformance._raw import DLTensor
 
 pytestmark = pytest.mark.contract
 # Above any threshold of glibc's, so that freed memory is unmapped and a read of it crashes.
@@ -151,6 +150,18 @@ def test_the_last_of_several_exports_frees_it(order):
     assert not is_mapped(address) and len(others) == 3000
 
 
+def test_each_of_many_storages_frees_its_own_memory_when_its_export_dies():
+    owners = [np.full(4, number) for number in range(5000)]
+    alive, sources = list(map(weakref.ref, owners)), list(map(torch.from_numpy, owners))
+    arrays = dict(enumerate(map(np.from_dlpack, sources)))
+    owners.clear()
+    for number in random.Random(0).sample(range(5000), 5000):
+        sources[number].share_memory_()
+        assert alive[number]() is not None and arrays.pop(number).tolist() == [number] * 4
+        assert alive[number]() is None
+        sources[number] = None
+
+
 def test_a_storage_that_is_no_longer_exported_frees_at_once():
     source = sevens()
     address = np.from_dlpack(source).ctypes.data
@@ -165,17 +176,6 @@ def test_a_storage_is_freed_and_restored_as_fsdp_does():
         free(source)
         source.untyped_storage().resize_(1024)
     assert [array.tolist() for array in arrays] == [[step] * 256 for step in range(50)]
-
-
-def test_an_allocation_that_its_kernel_keeps(table):
-    managed = table.allocate(DLTensor.make((COUNT,))).value
-    kept = tvm_ffi.from_dlpack(capsule_of(types.SimpleNamespace(managed=managed)))
-    result = as_torch(kept).fill_(7)
-    address = result.data_ptr()
-    free(result)
-    assert (np.from_dlpack(kept) == 7).all()
-    del kept
-    assert not is_mapped(address)
 
 
 def test_an_exported_storage_can_still_be_cloned_lazily_and_saved():
@@ -196,13 +196,6 @@ def test_memory_that_the_storage_never_owned_is_not_gone():
     source.share_memory_()
     back = from_dlpack(capsule)
     assert back.data_ptr() == owner.data_ptr() and not same_storage(back, source)
-
-
-def test_memory_that_cannot_be_kept_is_not_read(slot):
-    result = orphaned()
-    assert_refused(slot(result), "memory is gone")
-    with pytest.raises(BufferError, match="memory is gone"):
-        from_dlpack(result, copy=True)
 
 
 def test_moves_race_with_deleters(table):

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 
 from _torch_dlpack_ext import library, store
-from support import ATEN_DTYPES, DTYPES, FORCE_ATEN, bytes_of, covers_storage, same_storage
+from support import ATEN_DTYPES, DTYPES, FORCE_ATEN, bytes_of, same_storage
 from support.strategies import SEEDED, views
 from torch_dlpack_ext.conformance._raw import Table
 
@@ -32,7 +32,6 @@ def test_an_independent_reader_sees_the_values(tensor):
     assert bytes_of(back) == bytes_of(tensor)
     if tensor.numel() != 0:
         assert back.data_ptr() == tensor.data_ptr()
-        assert same_storage(back, tensor) == covers_storage(tensor)
 
 
 @pytest.mark.skipif(FORCE_ATEN, reason="loads the ATen path itself")

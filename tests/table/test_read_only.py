@@ -1,22 +1,22 @@
-"""Read-only memory is imported as copy-on-write."""
+"""Read-only memory is imported as copy-on-write from torch 2.13, and copied at once before."""
 
 import ctypes
-import gc
 import io
 import mmap
-import weakref
 
 import numpy as np
 import pytest
 import torch
-import tvm_ffi
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from support import address_of, as_torch, echo, run_python
+from support import NATIVE, SANITIZED, address_of, echo, needs_torch, run_python
+from tools import cxx
 from torch_dlpack_ext import from_dlpack, to_dlpack
 from torch_dlpack_ext.conformance._raw import READ_ONLY, Foreign
 
 pytestmark = [pytest.mark.contract, pytest.mark.filterwarnings("error")]
+IS_LAZY = torch.__version__ >= "2.13"
+lazily = needs_torch("2.13")
 
 
 @pytest.fixture
@@ -27,21 +27,15 @@ def array(tmp_path):
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
-def add_to_last_lazy_clone(holder):
-    clone = torch._lazy_clone(holder.pop())
-    gc.collect()
-    return clone.add_(1)
-
-
 def add_through_numpy(holder):
     exported = np.from_dlpack(holder[0])
     ctypes.memmove(exported.ctypes.data, bytes(range(1, 9)), 8)
     return holder[0]
 
 
-def add_to_read_only_export(holder, **options):
+def add_to_read_only_export(holder):
     capsule = to_dlpack(holder.pop(), read_only=True)
-    return from_dlpack(capsule, **options).add_(1)
+    return from_dlpack(capsule).add_(1)
 
 
 WRITES = {
@@ -50,11 +44,9 @@ WRITES = {
     "out=": lambda holder: torch.add(holder[0], 1, out=holder[0]),
     "numpy()": lambda holder: np.add(holder[0].numpy(), 1, out=holder[0].numpy()),
     "share_memory_": lambda holder: holder[0].share_memory_().add_(1),
-    "the last lazy clone": add_to_last_lazy_clone,
     "a round trip": lambda holder: echo(holder.pop()).add_(1),
     "a writable export": add_through_numpy,
     "a read-only export": add_to_read_only_export,
-    "a read-only export, shared for good": lambda h: add_to_read_only_export(h, copy=False),
 }
 
 
@@ -69,7 +61,38 @@ def test_reading_shares_the_memory(array):
     assert (tensor.sum(), (tensor + tensor).tolist()) == (12, [4, 8, 12])
     assert from_dlpack(to_dlpack(tensor, read_only=True)).max() == 6
     assert from_dlpack(tensor, copy=True).tolist() == [2, 4, 6]
-    assert address_of(tensor) == array.ctypes.data + 2
+    assert (address_of(tensor) == array.ctypes.data + 2) == IS_LAZY
+
+
+@pytest.mark.parametrize(
+    "view", [lambda a: a.reshape(2, 4).T, lambda a: np.broadcast_to(a[2:], (1 << 40, 6))]
+)
+def test_the_layout_stays_so_a_broadcast_array_does_not_grow(array, view):
+    tensor = from_dlpack(view(array))
+    assert tensor.data_ptr() != view(array).ctypes.data
+    assert (tensor.stride(), tensor[:4].tolist()) == (view(array).strides, view(array)[:4].tolist())
+    with pytest.raises(BufferError, match="strides"):
+        from_dlpack(view(array), require_contiguous=True)
+
+
+@lazily
+@pytest.mark.skipif(SANITIZED, reason="the sanitiser reports the request itself")
+def test_a_copy_that_runs_out_of_memory_is_tried_again(table):
+    foreign = Foreign((2,), (1 << 55,), flags=READ_ONLY)
+    before, first = bytes(foreign.memory), table.import_(foreign.managed).value[:1]
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="allocate"):
+            first.fill_(5)
+    del first
+    assert (bytes(foreign.memory), foreign.deleted) == (before, 1)
+
+
+@lazily
+def test_the_copy_can_be_made_inside_parallel_for(array):
+    probe = ctypes.PyDLL(str(cxx.shared(NATIVE / "toy_backend.cpp", cxx.torch_flags())))
+    tensor = from_dlpack(array)
+    probe.add_one_in_parallel(ctypes.c_void_p(tensor._cdata))
+    assert (tensor.tolist(), array.tolist()) == (list(range(1, 9)), list(range(8)))
 
 
 def test_views_see_the_write(array):
@@ -84,6 +107,13 @@ def test_it_can_be_saved(array):
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True).tolist() == list(range(8))
 
 
+@pytest.mark.skipif(IS_LAZY, reason="this torch has copy-on-write")
+def test_the_table_shares_as_stock_does(table):
+    foreign = Foreign(flags=READ_ONLY)
+    assert table.import_(foreign.managed).value.data_ptr() == foreign.managed.tensor.start
+
+
+@lazily
 @pytest.mark.parametrize("shape", [(2, 3), (), (0, 3)], ids=str)
 @pytest.mark.parametrize("writes", [True, False])
 def test_the_table_does_the_same_and_calls_the_deleter_once(table, shape, writes):
@@ -95,28 +125,6 @@ def test_the_table_does_the_same_and_calls_the_deleter_once(table, shape, writes
     assert (foreign.managed.tensor.read(), foreign.deleted) == (before, 0)
     del view
     assert foreign.deleted == 1 and watched.expired()
-
-
-def test_a_lazy_clone_keeps_the_owner_and_then_frees_it():
-    array = np.arange(4.0)
-    array.flags.writeable = False
-    alive, clone = weakref.ref(array), torch._lazy_clone(from_dlpack(array))
-    del array
-    gc.collect()
-    assert alive() is not None and clone.sum() == 6
-    del clone
-    gc.collect(0)
-    assert alive() is None
-
-
-@pytest.mark.parametrize("part", [slice(None), slice(1, 3)], ids=["whole", "part"])
-def test_our_own_read_only_export_stays_so_if_a_consumer_drops_the_flag(part):
-    source = torch.zeros(4)
-    capsule = to_dlpack(source[part], read_only=True)
-    kept = tvm_ffi.from_dlpack(capsule)
-    back = as_torch(kept)
-    assert address_of(back) == source[part].data_ptr()
-    assert back.add_(1).min() == 1 and (source.sum(), source._version) == (0, 0)
 
 
 def test_copy_false_shares_for_good():
@@ -134,7 +142,7 @@ def test_a_jax_array_is_not_changed():
 
     array = jax.numpy.zeros(3)
     tensor = from_dlpack(array)
-    assert address_of(tensor) == array.unsafe_buffer_pointer()
+    assert (address_of(tensor) == array.unsafe_buffer_pointer()) == IS_LAZY
     assert (tensor.add_(1).tolist(), array.tolist()) == ([1] * 3, [0] * 3)
     assert from_dlpack(array, copy=False).data_ptr() == array.unsafe_buffer_pointer()
 
@@ -167,7 +175,7 @@ def test_threads_that_race_for_the_copy_get_the_right_values():
             assert both(read, [ours.from_dlpack(array)] * 2) == [1, 1]
             tensor = ours.from_dlpack(array)
             both(write, tensor[0, :2, 0, 0])
-            assert torch.__version__ < "2.13" or tensor[0, :3, 0, 0].tolist() == [2, 2, 1]
+            assert tensor[0, :3, 0, 0].tolist() == [2, 2, 1]
         assert array.max() == 1
         alive = weakref.ref(array)
         del array, tensor

@@ -1,13 +1,11 @@
 """What a tensor that comes back through DLPack shares with its source."""
 
-import gc
 import io
 
 import pytest
 import torch
-import tvm_ffi
 
-from support import as_torch, echo, same_storage
+from support import echo
 from support.special import Subclass
 from torch_dlpack_ext import from_dlpack, to_dlpack
 
@@ -23,14 +21,10 @@ def trip(request):
     }[request.param]
 
 
-WHOLE = {
-    "itself": lambda x: x,
-    "transposed": lambda x: x.view(2, 3).t(),
-    "expanded": lambda x: x.expand(2, 6),
-    "another dtype": lambda x: x.view(torch.uint8),
-}
 # With the bytes that each spans.
 PARTS = {
+    "whole": (lambda x: x, 24),
+    "transposed": (lambda x: x.view(2, 3).t(), 24),
     "start": (lambda x: x[:2], 8),
     "end": (lambda x: x[2:], 16),
     "both ends": (lambda x: x[::5], 24),
@@ -38,16 +32,8 @@ PARTS = {
 }
 
 
-@pytest.mark.parametrize("view", WHOLE)
-def test_a_tensor_that_covers_its_storage_goes_back_on_it(trip, view):
-    source = WHOLE[view](torch.arange(6.0))
-    back = trip(source)
-    assert same_storage(back, source) and back.stride() == source.stride()
-    assert torch.equal(back, source) and torch.equal(back.detach(), source)
-
-
 @pytest.mark.parametrize("view", PARTS)
-def test_a_part_gets_a_fixed_storage_that_spans_only_it(trip, view):
+def test_the_result_gets_a_fixed_storage_that_spans_only_it(trip, view):
     source = PARTS[view][0](torch.arange(6.0))
     back = trip(source)
     storage = back.untyped_storage()
@@ -69,11 +55,6 @@ def test_a_part_cannot_grow_into_the_rest(trip):
     assert source.tolist() == [0] * 4
 
 
-def test_round_trips_of_a_part_stay_on_one_storage(trip):
-    first = trip(torch.zeros(8)[::2])
-    assert same_storage(trip(trip(first)), first)
-
-
 class Halving(torch.Tensor):
     def __dlpack__(self, **options):
         return self.as_subclass(torch.Tensor)[:2].numpy().__dlpack__(**options)
@@ -89,10 +70,10 @@ def assert_backward_notices(write):
 
 @pytest.mark.parametrize("dress", [lambda x: x, lambda x: x[1:], lambda x: x.as_subclass(Subclass)])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_a_write_to_the_result_is_one_to_the_source(trip, dress, mode):
+def test_a_write_to_from_dlpacks_result_is_one_to_the_source(dress, mode):
     def write(saved):
         with mode():
-            trip(dress(saved)).fill_(7)
+            from_dlpack(dress(saved)).fill_(7)
 
     assert_backward_notices(write)
 
@@ -101,22 +82,9 @@ def test_also_where_a_subclass_describes_its_memory_in_its_own_way():
     assert_backward_notices(lambda saved: from_dlpack(saved.as_subclass(Halving)).fill_(7))
 
 
-def test_also_after_the_source_has_been_let_go():
-    def write(saved):
-        capsule = to_dlpack(saved.detach())
-        gc.collect()
-        from_dlpack(capsule).fill_(7)
-
-    assert_backward_notices(write)
-
-
-def test_also_for_an_export_that_another_library_kept():
-    assert_backward_notices(lambda saved: as_torch(tvm_ffi.from_dlpack(saved)).fill_(7))
-
-
-def test_a_write_to_the_source_is_one_to_the_result(trip):
+def test_a_write_to_the_source_is_one_to_from_dlpacks_result():
     source = torch.ones(2)
-    loss = (torch.ones(2, requires_grad=True) * trip(source)).sum()
+    loss = (torch.ones(2, requires_grad=True) * from_dlpack(source)).sum()
     source.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

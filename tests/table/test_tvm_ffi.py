@@ -45,9 +45,8 @@ def test_reversed_array_handed_back_beside_a_torch_argument():
     assert np.from_dlpack(result).tolist() == [5, 4, 3, 2, 1, 0]
 
 
-def test_kernel_output_is_a_resizable_torch_tensor():
+def test_kernel_output_is_a_torch_tensor():
     a, b, c = torch.rand(3, 2, 5)
     result = multiply_add()(a, b, c)
     assert type(result) is torch.Tensor
     torch.testing.assert_close(result, a * b + c)
-    assert result.resize_(1000).numel() == 1000

@@ -44,8 +44,8 @@ def _made_once() -> Operators:
 
 
 def native() -> Operators | None:
-    """None where the library, or one of torch's names, is missing."""
-    if library.loaded is None or names().missing:
+    """None where the library, its operators' part or one of torch's names is missing."""
+    if not hasattr(library.loaded, "operators") or names().missing:
         return None
     with lock:
         return _made_once()

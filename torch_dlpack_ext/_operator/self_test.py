@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from _torch_dlpack_ext import library
+from _torch_dlpack_ext import known_code, library
 
 from . import torch_internals
 from .defining import definition
@@ -29,6 +29,7 @@ _NAMESPACE = "_torch_dlpack_ext"
 _MUTATING = "(Tensor(a!) out, Tensor x, int mode=0) -> Tensor"
 _FUNCTIONAL = "(Tensor out, Tensor x, int mode=0) -> Tensor"
 _RETURNS_ITS_INPUT = 1
+_UPGRADE = "upgrade torch_dlpack_ext"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,8 @@ class _Probe:
         overload = attachment.overload
         registered = functools.partial(names().overload_type.__call__, overload)
         try:
-            if attachment.route.decide(torch.zeros(1), torch.zeros(1))[0] != "direct":
+            route = attachment.route.decide(torch.zeros(1), torch.zeros(1))[0]
+            if route != "direct" and not torch_internals.changed_functions:
                 raise _DisagreementError(f"the kernels of {overload} are not those that we know")
             for case in (
                 (contextlib.nullcontext, False, 0),
@@ -95,7 +97,7 @@ def _test_own_kernels() -> None:
         raise _DisagreementError("register_autograd keeps its functions elsewhere")
     if torch_internals.overload_of(operator) is not find_overload(f"{_NAMESPACE}::own_kernels"):
         raise _DisagreementError("a definition has another overload")
-    if library.loaded is not None:  # without it, a call would import Dynamo
+    if native() is not None:  # without it, a call would import Dynamo
         x = torch.ones(1, requires_grad=True)
         torch_internals.base_of(x)
         operator.register_autograd(lambda _, gradient: (None, gradient * 3))
@@ -136,7 +138,7 @@ def _test_direct_route() -> None:
 
 def _failure_of(test: Callable[[], None]) -> str | None:
     try:
-        (unseen(test) if library.loaded else test)()
+        (unseen(test) if native() else test)()
     except Exception as error:
         cause = error if isinstance(error, _DisagreementError) else repr(error)
         return f"the operators' self-test failed on torch {torch.__version__}: {cause}"
@@ -150,6 +152,14 @@ def _judge() -> Verdict:
         return Verdict(Level.PUBLIC, failure)
     if library.loaded is None:
         return Verdict(Level.OWN_KERNELS, "our library is not loaded")
+    if not hasattr(library.loaded, "operators"):
+        cause = f"the operators did not compile for torch {torch.__version__}"
+        return Verdict(Level.OWN_KERNELS, f"{cause}, so our library has only the table; {_UPGRADE}")
+    for cls in filter(
+        torch_internals.has_torchs_call, (names().overload_type, names().packet_type)
+    ):
+        if not known_code.is_known(name := f"{cls.__name__}.__call__", cls.__call__):
+            return Verdict(Level.OWN_KERNELS, f"this torch has changed {name}; {_UPGRADE}")
     if failure := _failure_of(_test_direct_route):
         return Verdict(Level.OWN_KERNELS, failure)
     return Verdict(Level.DIRECT)
@@ -169,4 +179,7 @@ def verdict() -> Verdict:
 def known_problem() -> str | None:
     """Does not run the test."""
     found = _verdicts.get(library.loaded is not None)
+    if changed := ", ".join(sorted(torch_internals.changed_functions)):
+        slower = f"this torch has changed custom_op's {changed}, so calls are slower; {_UPGRADE}"
+        return (found and found.problem) or slower
     return found.problem if found else None

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from _torch_dlpack_ext import known_code
 from _torch_dlpack_ext.fingerprint import torch_release
 
 Function = Callable[..., Any]
@@ -169,6 +170,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def has_torchs_call(cls: type) -> bool:
+    """False where someone has replaced the __call__ of OpOverload or its packet."""
+    return bool(getattr(cls.__call__, "__globals__", {}).get("__name__") == cls.__module__)
+
+
 def schema_of(overload: Any) -> Any:
     return overload._schema
 
@@ -251,7 +257,16 @@ def showing_needs(context: Any, needs: tuple[Any, ...]) -> Iterator[None]:
         context.needs_input_grad = before
 
 
-# The Python kernels that torch registers. Each function returns None for any other kernel.
+# The Python kernels that torch registers. Each function returns None for any other kernel, and for
+# one that this torch has changed.
+
+changed_functions: set[str] = set()  # those that we have met, and now call in place of skipping
+
+
+def is_unchanged(name: str, function: object) -> bool:
+    if not (is_known := known_code.is_known(name, function)):
+        changed_functions.add(name)
+    return is_known
 
 
 def _cells_of(function: Any, module: str, name: str) -> dict[str, Any] | None:
@@ -270,7 +285,8 @@ def _captured(function: Any, module: str, name: str, *variables: str) -> tuple[A
 
 def definition_behind(kernel: Function) -> tuple[Any, ...] | None:
     """The custom_op and the device type whose function this backend kernel calls."""
-    return _captured(kernel, "torch._library.custom_ops", "backend_impl", "self", "device_type")
+    found = _captured(kernel, "torch._library.custom_ops", "backend_impl", "self", "device_type")
+    return found if found and is_unchanged("backend_impl", kernel) else None
 
 
 def function_cell(kernel: Function) -> Any:
@@ -280,18 +296,21 @@ def function_cell(kernel: Function) -> Any:
     wrapped = getattr(kernel, "__wrapped__", None)
     cells = _cells_of(wrapped, "torch._library.custom_ops", "wrapped_fn")
     if cells is not None:
-        return cells.get("fn")
+        return cells.get("fn") if is_unchanged("wrapped_fn", wrapped) else None
     return (_cells_of(wrapped, "torch.library", "func_no_dynamo") or {}).get("func")
 
 
 def is_version_kernel(kernel: Function) -> bool:
-    return _cells_of(kernel, "torch._library.custom_ops", "adinplaceorview_impl") is not None
+    name = "adinplaceorview_impl"
+    is_torchs = _cells_of(kernel, "torch._library.custom_ops", name) is not None
+    return is_torchs and is_unchanged(name, kernel)
 
 
 def formula_behind(kernel: Function) -> dict[str, Any] | None:
     """The fields of the object that holds this autograd kernel's formula."""
     found = _captured(kernel, "torch._library.autograd", "autograd_impl", "Generated")
-    if found is None:
+    maker = "make_autograd_impl"  # the kernel's helpers are defined in it
+    if found is None or not is_unchanged(maker, kernel.__globals__.get(maker)):
         return None
     backward = found[0].backward
     # An operator with lists has a wrapper around the Function's methods.

@@ -1,7 +1,7 @@
 // An argument of a kernel that its operator allocates.
 #pragma once
 
-#include "../../torch/compat.h"
+#include "../internals.h"
 
 #include <cstddef>
 #include <cstdint>

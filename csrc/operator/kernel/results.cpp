@@ -17,17 +17,22 @@ struct Span {
 };
 
 // A round trip through DLPack can put a second storage on the same memory, so addresses are
-// compared. A storage that has no memory to itself is known by its own address.
-DLX_INLINE Span span_of(c10::StorageImpl& storage, Aliases rule, bool is_result) {
-  const c10::DataPtr& memory = storage._mutable_data_ptr_no_checks();
-  if (rule == Aliases::kNoCommonStorage || memory.get() == nullptr ||
-      !(memory.device().is_cpu() || memory.device().is_cuda()) || storage.nbytes() == 0 ||
-      is_copy_on_write(storage)) {
+// compared. A storage is also known by its own address, for a result that has no memory to itself.
+DLX_INLINE void add_spans(c10::StorageImpl& storage, Aliases rule, bool is_result,
+                          c10::SmallVectorImpl<Span>& spans) {
+  const c10::DataPtr& memory = memory_of(storage);
+  const bool has_address = rule == Aliases::kNoCommonMemory && memory.get() != nullptr &&
+                           (memory.device().is_cpu() || memory.device().is_cuda()) &&
+                           storage.nbytes() != 0;
+  const bool is_shared = has_address && is_copy_on_write(storage);
+  if (!has_address || is_shared) {
     const auto identity = reinterpret_cast<uintptr_t>(&storage);
-    return {identity, identity + 1, is_result};
+    spans.push_back({identity, identity + 1, is_result});
   }
-  const auto begin = reinterpret_cast<uintptr_t>(memory.get());
-  return {begin, begin + storage.nbytes(), is_result};
+  if (has_address && !(is_shared && is_result)) {
+    const auto begin = reinterpret_cast<uintptr_t>(memory.get());
+    spans.push_back({begin, begin + storage.nbytes(), is_result});
+  }
 }
 
 // `value` is `result`, or an item of it.
@@ -48,7 +53,7 @@ bool has_alias(c10::ArrayRef<PyObject*> results, c10::ArrayRef<PyObject*> argume
     for (PyObject* value : values) {
       for_each_tensor(value, [&](const at::Tensor& tensor) {
         c10::StorageImpl* storage = storage_of(*tensor.unsafeGetTensorImpl());
-        if (storage != nullptr) spans.push_back(span_of(*storage, rule, is_result));
+        if (storage != nullptr) add_spans(*storage, rule, is_result, spans);
       });
     }
   };

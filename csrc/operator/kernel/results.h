@@ -1,7 +1,7 @@
 // Holding a kernel's result against the schema.
 #pragma once
 
-#include "../../torch/compat.h"
+#include "../internals.h"
 
 #include <cstddef>
 

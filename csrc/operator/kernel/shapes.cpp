@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "../../torch/fields.h"
 #include "../values.h"
 
 namespace torch_dlpack_ext::op {

@@ -8,7 +8,7 @@
 
 #include "../../torch/current_stream.h"
 #include "../../torch/torch_table.h"
-#include "tensor_object.h"
+#include "ffi_tensor.h"
 
 namespace torch_dlpack_ext::op {
 namespace {
@@ -26,20 +26,16 @@ class TvmFunction::Arguments {
   Arguments& operator=(const Arguments&) = delete;
   DLX_INLINE ~Arguments() {
     for (ffi::Any* value = first_; value != end_; ++value) {
-      if (value->type == ffi::kTensor) {
-        TensorObject* tensor = TensorObject::around(value->object);
-        if (tensor->recycle()) continue;
-        tensor->settle();
-      }
+      if (value->type == ffi::kTensor && FfiTensor::around(value->object)->recycle()) continue;
       function_.release(*value);
     }
   }
 
-  template <ffi::Object* (*kPackTensor)(PyObject*, Access), class AccessOf>
+  template <class AccessOf>
   DLX_INLINE bool pack(PyObject* const* values, size_t count, const AccessOf& access_of) {
     for (size_t at = 0; at < count; ++at, ++end_) {
       if (is_tensor(values[at])) {
-        end_->object = kPackTensor(values[at], access_of(at));
+        end_->object = FfiTensor::create(values[at], access_of(at));
         end_->type = ffi::kTensor;
         end_->padding = 0;
       } else if (!function_.pack(values[at], access_of(at), *end_)) {
@@ -47,13 +43,6 @@ class TvmFunction::Arguments {
       }
     }
     return true;
-  }
-
-  // Settles each tensor argument. Call it before converting the result, which may be one of them.
-  void settle() const noexcept {
-    for (ffi::Any* value = first_; value != end_; ++value) {
-      if (value->type == ffi::kTensor) TensorObject::around(value->object)->settle();
-    }
   }
 
   DLX_INLINE void pass_to(ffi::Function* function, Outcome& outcome) const {
@@ -134,7 +123,7 @@ DLX_NOINLINE bool TvmFunction::pack_list(PyObject* list, Access access, ffi::Any
   std::vector<ffi::Any> room(PyList_GET_SIZE(list));
   Arguments items(*this, room.data());
   const auto same = [access](size_t /*at*/) { return access; };
-  if (!items.pack<TensorObject::own>(PySequence_Fast_ITEMS(list), room.size(), same)) return false;
+  if (!items.pack(PySequence_Fast_ITEMS(list), room.size(), same)) return false;
   Outcome array{};
   items.pass_to(make_array_, array);
   if (array.code != 0) to_python(array);
@@ -146,7 +135,7 @@ py::Ref TvmFunction::call_through_abi(PyObject* const* values, size_t count, int
   ffi::Any room[kMostArguments];
   Arguments arguments(*this, room);
   const auto access = [this](size_t at) { return written_[at] ? Access::kWrite : Access::kRead; };
-  if (DLX_UNLIKELY(!arguments.pack<TensorObject::borrow>(values, count, access))) return {};
+  if (DLX_UNLIKELY(!arguments.pack(values, count, access))) return {};
 
   const DLDevice device{Devices::gpu_type(), gpu};
   void* stream = gpu < 0 ? nullptr : current_stream(device);
@@ -172,7 +161,6 @@ py::Ref TvmFunction::call_through_abi(PyObject* const* values, size_t count, int
     library_.set_stream(device.device_type, device.device_id, previous_stream, nullptr);
   }
   if (outcome.code == 0 && outcome.result.type == ffi::kNone) return py::Ref::share(Py_None);
-  arguments.settle();
   return to_python(outcome);
 }
 

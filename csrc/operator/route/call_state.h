@@ -1,7 +1,7 @@
 // One call of an operator: what decide() has found out, for run() to use.
 #pragma once
 
-#include "../../torch/compat.h"
+#include "../internals.h"
 
 #include <ATen/record_function.h>
 
@@ -41,7 +41,7 @@ struct Call {
   }
 
   const Route& route;
-  const compat::LocalKeys thread;
+  const LocalKeys thread;
   CallStack& stack = CallStack::of_this_thread();
   const Lane* lane = nullptr;
   c10::DispatchKeySet active;  // the keys that the dispatcher would visit

@@ -6,19 +6,6 @@
 
 namespace torch_dlpack_ext::op {
 
-inline const c10::KernelFunction* kernels_of(const c10::OperatorHandle& handle);
-
-// Reaches two private members as AutogradAccess does. The public lookup throws for a missing
-// kernel, whose entry must be watched too.
-template <auto kDefinition, auto kTable>
-struct TableAccess {
-  friend const c10::KernelFunction* kernels_of(const c10::OperatorHandle& handle) {
-    return ((handle.*kDefinition)->op.*kTable).data();
-  }
-};
-template struct TableAccess<&c10::OperatorHandle::operatorDef_,
-                            &c10::impl::OperatorEntry::dispatchTable_>;
-
 namespace {
 
 namespace py = dlx::python;

@@ -5,9 +5,7 @@
 // or a kernel alive: a replaced operator must be free to go.
 #pragma once
 
-#include "../../torch/compat.h"
-
-#include <ATen/core/dispatch/Dispatcher.h>
+#include "../internals.h"
 
 #include <atomic>
 #include <memory>
@@ -22,22 +20,6 @@ Liveness watch_deletion(const c10::OperatorHandle& handle);
 
 // Whether a watched operator has been deleted since the last time that this was asked.
 bool take_deletions() noexcept;
-
-// The layout of torch's PythonKernelHolder, which no header declares. recognise_python_kernels()
-// checks it before any use.
-struct PythonKernel {
-  char base[sizeof(c10::OperatorKernel)];
-  PyObject* function;
-  void* interpreter;
-  c10::DispatchKey key;
-  bool takes_keys;
-};
-
-// How a c10::KernelFunction begins.
-struct TableEntry {
-  PythonKernel* functor;  // points at that type only where `call` is a Python kernel's
-  void* call;
-};
 
 // The operator has `plain` as its kernel for the CPU, and `keyed`, which takes the dispatch keys,
 // as the one for autograd. False where torch does not hold them as PythonKernel says.

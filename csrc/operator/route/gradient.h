@@ -5,7 +5,7 @@
 // would have to hide again.
 #pragma once
 
-#include "../../torch/compat.h"
+#include "../internals.h"
 
 #include "call_state.h"
 

@@ -4,7 +4,7 @@
 // that are running keep the old one alive. All here needs the GIL.
 #pragma once
 
-#include "../../torch/compat.h"
+#include "../internals.h"
 
 #include <optional>
 #include <vector>

@@ -1,7 +1,7 @@
 // Changes of a thread's state that last for a scope.
 #pragma once
 
-#include "../../torch/compat.h"
+#include "../internals.h"
 
 #include <utility>
 
@@ -10,7 +10,7 @@ namespace torch_dlpack_ext::op {
 // Excludes dispatch keys for a scope. Whatever else changes meanwhile stays so.
 class Excluded {
  public:
-  DLX_INLINE Excluded(const compat::LocalKeys& thread, c10::DispatchKeySet keys)
+  DLX_INLINE Excluded(const LocalKeys& thread, c10::DispatchKeySet keys)
       : thread_(thread), added_(keys - thread.get().excluded_) {
     thread_.set_excluded(thread_.get().excluded_ | added_);
   }
@@ -19,7 +19,7 @@ class Excluded {
   DLX_INLINE ~Excluded() { thread_.set_excluded(thread_.get().excluded_ - added_); }
 
  private:
-  compat::LocalKeys thread_;
+  LocalKeys thread_;
   c10::DispatchKeySet added_;
 };
 

@@ -1,18 +1,44 @@
-// Copy-on-write tensors on memory that must not be written.
-// See "Ownership" in docs/architecture.md.
+// Copy-on-write tensors on CPU memory that must not be written.
 #pragma once
 
-#include "../compat.h"
+#include "../internals.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include <mutex>
+
+#include <dlx/device.h>
+
+#include "imported_storage.h"
 
 namespace torch_dlpack_ext {
 
-// Puts a new tensor on a copy-on-write storage, which keeps its present one. Needs the GIL.
-void make_copy_on_write(const at::Tensor& tensor);
+// On a device, a late copy would be outside the order of the streams and of a captured graph.
+inline bool can_copy_on_write(DLDevice device) noexcept {
+  return compat::kHasMaterializers && dlx::is_host(device.device_type);
+}
 
-// The storage that such a storage keeps, until its first write; else NULL.
-c10::StorageImpl* read_only_original(c10::StorageImpl& storage) noexcept;
+// The producer's memory outlives the copy, since another thread may still be reading it.
+class ReadOnlyStorage final : public ImportedStorage {
+ public:
+  // With no context, torch refuses a lazy clone, as it does for any import.
+  ReadOnlyStorage(int64_t bytes, void* data)
+      : ImportedStorage(bytes, c10::DataPtr(data, c10::kCPU)), original_(data) {
+    compat::set_materializer(*this, copy_once);
+  }
 
-// Frees the read-only memory that only lazy clones still used, if they are gone. Needs the GIL.
-void release_unshared_originals();
+ private:
+  // Torch calls it before it hands out a writable pointer, and again the next time if it throws.
+  // Threads may race for it, because some operators that only read ask for such a pointer.
+  static void copy_once(c10::StorageImpl* storage) {
+    auto& self = *static_cast<ReadOnlyStorage*>(storage);
+    const std::scoped_lock locked(self.copying_);
+    if (self.data() != self.original_) return;
+    self.set_data_ptr_noswap(c10::GetDefaultCPUAllocator()->clone(self.data(), self.nbytes()));
+  }
+
+  const void* original_;
+  std::mutex copying_;
+};
 
 }  // namespace torch_dlpack_ext

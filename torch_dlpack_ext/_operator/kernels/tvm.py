@@ -143,12 +143,7 @@ class Function:
             return _to_tvm_device(value)
         if isinstance(value, list):
             return [self._prepare(item, is_written) for item in value]
-        if not is_written and self._native and self._native.is_copy_on_write(value):
-            # The table's export would give the input a copy of its memory.
-            assert library.loaded is not None
-            shared = library.loaded.to_dlpack(value, read_only=True)
-            return library.loaded.from_dlpack(shared, copy=False)
-        return value
+        return value if is_written or not self._native else self._native.alias_for_reading(value)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]  # keywords come in the order of the schema

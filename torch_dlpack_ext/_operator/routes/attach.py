@@ -17,7 +17,7 @@ import torch
 
 from ..native import lock, native, unseen
 from ..schema.signature import Signature
-from ..torch_internals import names
+from ..torch_internals import has_torchs_call, names
 from .describe import Spec
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def _update_classes() -> None:
             if vars(cls).get(ROUTE, False) is not default:
                 setattr(cls, ROUTE, default)
             # Someone else's __call__ must go on seeing every call.
-            if getattr(cls.__call__, "__globals__", {}).get("__name__") == cls.__module__:
+            if has_torchs_call(cls):
                 _library().take_calls(cls)
         elif ROUTE in vars(cls):
             _library().give_calls_back(cls)

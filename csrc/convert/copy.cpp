@@ -1,18 +1,16 @@
 #include "copy.h"
 
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
 
 #include <dlx/python/lifetime.h>
 
-#include "aten_path.h"
-#include "describe.h"
-#include "dtypes.h"
-#include "errors.h"
-#include "import.h"
+#include "../torch/aten_path.h"
+#include "../torch/describe.h"
+#include "../torch/dtypes.h"
+#include "../torch/errors.h"
+#include "../torch/import.h"
 #include "torch_function.h"
 
 namespace torch_dlpack_ext {
@@ -49,7 +47,7 @@ at::Tensor alias_as_words(const dlx::ValidView& source, c10::DimVector& reversed
     words.data = reinterpret_cast<void*>(source.address() - before);
     words.byte_offset = 0;
   }
-  return alias(dlx::ValidView(words));
+  return alias(dlx::ValidView(words), /*is_read_only=*/false);
 }
 
 // An uninitialised tensor of the shape and dtype of `like`, on a multiple of `alignment` bytes.
@@ -64,6 +62,11 @@ at::Tensor empty_aligned(const at::Tensor& like, c10::Device device, int64_t ali
   const at::Tensor padded =
       aten::empty({like.numel() + alignment / like.element_size()}, like.scalar_type(), device);
   return padded.narrow(0, gap(padded) / like.element_size(), like.numel()).view(like.sizes());
+}
+
+// Not every backend can wait for a stream, but each must finish a write before it reads it back.
+void wait_for(const at::Tensor& written) {
+  aten::empty({}, written.scalar_type(), c10::kCPU).copy_(written.as_strided({}, {}));
 }
 
 }  // namespace
@@ -89,15 +92,30 @@ at::Tensor copy_tensor(const dlx::ValidView& source, c10::Device target, size_t 
           words, target, std::lcm(std::max<int64_t>(static_cast<int64_t>(alignment), 1), itemsize));
       copy.copy_(words);
       // A foreign producer may reuse its memory at once, on a stream that does not wait for ours.
-      if (origin.is_cuda() && !source_is_tensor) {
-        c10::impl::getDeviceGuardImpl(origin.type())->getStream(origin).synchronize();
-      }
+      if (!origin.is_cpu() && !target.is_cpu() && !source_is_tensor) wait_for(copy);
     }
     return tensor_on(StoragePtr::reclaim_copy(copy.storage().unsafeGetStorageImpl()), layout, dtype,
                      copy.storage_offset() * copy.element_size() / itemsize);
   } catch (...) {
     rethrow_as_refusal("copy the tensor");
   }
+}
+
+at::Tensor copy_with_strides(const dlx::ValidView& source, size_t alignment,
+                             bool source_is_tensor) {
+  const c10::Device device = Devices::to_torch(source.device());
+  int64_t span = source.footprint().bytes_after / (dlx::element_bits(source.dtype()) / 8);
+  if (span == 0 || span > source.footprint().elements) {
+    return copy_tensor(source, device, alignment, source_is_tensor);
+  }
+  DLTensor flat = source.raw();
+  flat.ndim = 1;
+  flat.shape = &span;
+  flat.strides = nullptr;
+  const at::Tensor copy =
+      copy_tensor(dlx::ValidView(flat, source.flags()), device, alignment, source_is_tensor);
+  return tensor_on(StoragePtr::reclaim_copy(storage_of(*copy.unsafeGetTensorImpl())), source.raw(),
+                   copy.scalar_type(), copy.storage_offset());
 }
 
 dlx::python::Ref resolve_values(PyObject* object) {

@@ -1,7 +1,7 @@
 // Keeping __torch_function__ overrides and modes out of our own calls into torch.
 #pragma once
 
-#include "compat.h"
+#include "../torch/internals.h"
 
 namespace torch_dlpack_ext {
 

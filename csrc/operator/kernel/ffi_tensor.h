@@ -1,0 +1,111 @@
+// A torch tensor as a tvm-ffi object.
+//
+// It holds what an export does, since another thread or a callback may point the tensor at other
+// memory or resize it, and since a kernel may keep it or return it.
+#pragma once
+
+#include "../internals.h"
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <utility>
+
+#include "../../torch/export.h"
+#include "../values.h"
+#include "tvm_ffi_abi.h"
+
+namespace torch_dlpack_ext::op {
+
+// All but the deleter needs the GIL.
+class FfiTensor {
+ public:
+  // For a dense CPU or CUDA tensor with no lazy bit. With kRead, a copy-on-write one stays shared.
+  DLX_INLINE static ffi::Object* create(PyObject* tensor, Access access) {
+    const c10::TensorImpl& impl = *unwrap(tensor).unsafeGetTensorImpl();
+    const auto& extents = impl.*Fields::kExtents;
+    if (DLX_UNLIKELY(extents.size() > kMostAxes || storage_of(impl) == nullptr ||
+                     Fields::has_custom_layout(impl) || is_copy_on_write(*storage_of(impl)))) {
+      return around_export(tensor, access);
+    }
+    void* base = writable_data(*storage_of(impl));
+    FfiTensor* self = spare();
+    Describer::describe_tuned(impl, base, self->described_);
+    // The kernel runs without the GIL, so it gets copies of the tensor's shape and strides.
+    std::memcpy(self->shape_, extents.sizes_data(), sizeof(self->shape_));
+    std::memcpy(self->strides_, extents.strides_data(), sizeof(self->strides_));
+    self->described_.shape = self->shape_;
+    self->described_.strides = self->strides_;
+    self->hold_.emplace(Hold::Of{tensor, storage_of(impl)});
+    return self->take();
+  }
+
+  DLX_INLINE static FfiTensor* around(void* header) noexcept {
+    return reinterpret_cast<FfiTensor*>(static_cast<char*>(header) - offsetof(FfiTensor, header_));
+  }
+
+  // Ends one that the kernel has not kept. False, with nothing done, for any other.
+  DLX_INLINE bool recycle() noexcept {
+    // With the only reference, no other thread can touch the counts.
+    const uint64_t counts =
+        reinterpret_cast<std::atomic<uint64_t>&>(header_.counts).load(std::memory_order_acquire);
+    if (DLX_UNLIKELY(counts != ffi::Object::kOneStrongAndOneWeak)) return false;
+    if (DLX_UNLIKELY(!hold_) || DLX_UNLIKELY(!hold_->release_beside_others())) return false;
+    hold_.reset();
+    next_spare_ = std::exchange(spares_, this);
+    return true;
+  }
+
+ private:
+  static constexpr size_t kMostAxes = C10_SIZES_AND_STRIDES_MAX_INLINE_SIZE;
+
+  DLX_NOINLINE static ffi::Object* around_export(PyObject* tensor, Access access) {
+    dlx::Tensor owner = export_tensor(tensor, access);
+    FfiTensor* self = spare();
+    self->exported_ = owner.release();
+    self->described_ = self->exported_->dl_tensor;
+    return self->take();
+  }
+
+  // The object stays on the list of spares until take(), so a refused tensor has nothing to undo.
+  DLX_INLINE static FfiTensor* spare() {
+    if (DLX_UNLIKELY(spares_ == nullptr)) spares_ = new FfiTensor;
+    return spares_;
+  }
+
+  DLX_INLINE ffi::Object* take() noexcept {
+    spares_ = next_spare_;
+    return &header_;
+  }
+
+  // NOLINTNEXTLINE(bugprone-exception-escape): our own export has the right version
+  static void destroy(void* header, int what_died) noexcept {
+    FfiTensor* self = around(header);
+    if ((what_died & ffi::Object::kLastStrongDied) != 0) {
+      dlx::Tensor::adopt(self->exported_);
+      self->hold_.reset();
+    }
+    if ((what_died & ffi::Object::kLastWeakDied) != 0) delete self;
+  }
+
+  // tvm-ffi reads the word before an object to learn whether its own allocator made it.
+  [[maybe_unused]] void (*free_space_)(void*) = nullptr;
+  ffi::Object header_{ffi::Object::kOneStrongAndOneWeak, ffi::kTensor, 0, destroy};
+  DLTensor described_{};
+  // It has one of these two.
+  std::optional<Hold> hold_;
+  DLManagedTensorVersioned* exported_ = nullptr;
+  FfiTensor* next_spare_ = nullptr;
+  int64_t shape_[kMostAxes] = {};
+  int64_t strides_[kMostAxes] = {};
+
+#ifdef Py_GIL_DISABLED
+  static inline thread_local FfiTensor* spares_ = nullptr;
+#else
+  static inline FfiTensor* spares_ = nullptr;
+#endif
+};
+
+}  // namespace torch_dlpack_ext::op
