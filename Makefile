@@ -75,11 +75,13 @@ format: .venv/ready
 
 # A missed target does not stop the later rows.
 bench: library .envs/cuda/ready .envs/neighbours/ready
+	$(BIN)/python -m tools.matrix --no-test 2.9
 	failed=0; \
 	$(BIN)/python -m benchmarks || failed=1; \
 	$(CUDA_PYTHON) -m benchmarks --only accelerate training operators --chart docs/calls.svg || failed=1; \
 	$(NEIGHBOURS_PYTHON) -m benchmarks --only libraries || failed=1; \
 	$(STANDIN) -m benchmarks --only cuda || failed=1; \
+	.envs/2.9*/bin/python -m benchmarks --only slots || failed=1; \
 	exit $$failed
 
 mutants: .envs/cuda/ready

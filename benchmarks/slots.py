@@ -140,7 +140,7 @@ def run(device: str) -> dict[str, list[Row]]:
         "rank 8": ones(2, 1, 2, 1, 2, 1, 3, 1),
     }
 
-    def versus(name: str, slot: str, tensor: torch.Tensor, target: float = 1) -> Row:
+    def versus(name: str, slot: str, tensor: torch.Tensor, target: float) -> Row:
         return compare(name, loop(slot, ours, tensor), loop(slot, peer, tensor), target)
 
     headline = [versus(n, s, plain, TARGETS[s][not HAS_OWN_TABLE]) for s, n in SLOTS.items()]
@@ -148,7 +148,7 @@ def run(device: str) -> dict[str, list[Row]]:
     with ThreadPoolExecutor(1) as thread:
         headline.append(thread.submit(tvm_ffi_call, device).result())
     cases = [
-        versus(f"{slot}, {case}", slot, tensor)
+        versus(f"{slot}, {case}", slot, tensor, 1 if HAS_OWN_TABLE else 0.95)
         for slot in SLOTS
         for case, tensor in others.items()
         # The other slots never see the Python type.

@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <atomic>
+#include <cstring>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -37,8 +38,11 @@ DLX_COLD void warn_read_only_once() {
 // These frameworks' arrays are immutable, but arrive without the read-only flag.
 bool is_immutable(PyObject* array) {
   for (const PyTypeObject* type = Py_TYPE(array); type != nullptr; type = type->tp_base) {
-    const std::string_view name = type->tp_name;
-    if (name.rfind("jaxlib.", 0) == 0 || name.rfind("tensorflow.", 0) == 0) return true;
+    const char* name = type->tp_name;
+    const auto starts_with = [name](std::string_view start) {
+      return name[0] == start[0] && std::strncmp(name, start.data(), start.size()) == 0;
+    };
+    if (starts_with("jaxlib.") || starts_with("tensorflow.")) return true;
   }
   return false;
 }

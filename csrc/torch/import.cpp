@@ -1,5 +1,6 @@
 #include "import.h"
 
+#include <memory>
 #include <utility>
 
 #include "aten_path.h"
@@ -20,9 +21,11 @@ char awaiting_owner;
 
 template <class Managed>
 void delete_imported(void* managed) {
-  // NOLINTNEXTLINE(bugprone-exception-escape): the version was checked at the import
-  release_flat([](void* owner) noexcept { dlx::Tensor::adopt(static_cast<Managed*>(owner)); },
-               managed);
+  const auto release = [](void* owner) noexcept {
+    auto* tensor = static_cast<Managed*>(owner);
+    if (tensor->deleter != nullptr) tensor->deleter(tensor);
+  };
+  FlatRelease::of_this_thread().run(release, managed);
 }
 
 c10::DataPtr unowned(void* data, c10::Device device) {
@@ -65,7 +68,8 @@ DLX_INLINE void give_to(c10::StorageImpl& storage, Managed* managed) noexcept {
   c10::DataPtr& memory = memory_of(storage);
   const bool is_ordinary = memory.get_context() == &awaiting_owner;
   c10::DataPtr& owner = is_ordinary ? memory : static_cast<ImportedStorage&>(storage).producer;
-  owner = c10::DataPtr(memory.get(), managed, delete_imported<Managed>, memory.device());
+  auto&& context = owner.move_context();
+  context = std::unique_ptr<void, c10::DeleterFnPtr>(managed, delete_imported<Managed>);
 }
 
 }  // namespace

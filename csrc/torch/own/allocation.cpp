@@ -92,8 +92,9 @@ StoragePtr Allocation::borrow(const void* data, int64_t bytes, c10::Device devic
   return c10::make_intrusive<Borrower>(*lender);
 }
 
-bool Allocation::hand_over(DLManagedTensorVersioned& managed, c10::StorageImpl& storage) noexcept {
-  if (managed.deleter != delete_managed || compat::has_materializer(storage)) return false;
+bool Allocation::hand_over_own(DLManagedTensorVersioned& managed,
+                               c10::StorageImpl& storage) noexcept {
+  if (compat::has_materializer(storage)) return false;
   Allocation& own = static_cast<dlx::Block<Allocation>*>(managed.manager_ctx)->owner;
   if (own.borrower_ != &storage) {
     const void* data = own.bytes_ == 0 ? nullptr : own.memory_.get();

@@ -25,10 +25,15 @@ class Allocation {
 
   // A struct that comes back as the slot made it has no other owner. Its import's storage then gets
   // the memory for good, and can grow. False, with nothing done, for any other struct.
-  static bool hand_over(DLManagedTensorVersioned& managed, c10::StorageImpl& storage) noexcept;
+  DLX_INLINE static bool hand_over(DLManagedTensorVersioned& managed,
+                                   c10::StorageImpl& storage) noexcept {
+    return managed.deleter == delete_managed && hand_over_own(managed, storage);
+  }
 
  private:
   class Borrower;
+  DLX_NOINLINE static bool hand_over_own(DLManagedTensorVersioned& managed,
+                                         c10::StorageImpl& storage) noexcept;
   static void delete_managed(DLManagedTensorVersioned* managed) noexcept;
 
   c10::DataPtr memory_;  // empty while a storage has it

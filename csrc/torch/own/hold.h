@@ -50,8 +50,9 @@ class Hold {
     const dlx::python::ShutdownGuard alive;
     if (!alive) return;
     pin_.release();
-    release_flat(drop_storage, storage_);
-    release_flat(drop_tensor, tensor_);
+    FlatRelease& flat = FlatRelease::of_this_thread();
+    flat.run(drop_storage, storage_);
+    flat.run(drop_tensor, tensor_);
   }
 
   static void drop_storage(void* storage) noexcept {
