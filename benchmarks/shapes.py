@@ -1,6 +1,9 @@
 """What computed shapes, keyed kernels and compilers' wrappers add to a kernel that does nothing."""
 
+import json
 import os
+import subprocess
+import sys
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from .operators import THREE, call, define, kernels
 from .timing import Row, compare, statement
 
 AT_MOST_30_PERCENT_MORE = 1 / 1.3
+OUT_LAST = "(Tensor x, Tensor y, Tensor(a!) out) -> ()"
 
 
 def half_as_wide(x: torch.Tensor, y: torch.Tensor) -> tuple[int, ...]:
@@ -18,6 +22,8 @@ def half_as_wide(x: torch.Tensor, y: torch.Tensor) -> tuple[int, ...]:
 
 
 def run() -> dict[str, list[Row]]:
+    import tvm_ffi
+
     three, x = kernels().three, torch.ones(2, 3, 4)
 
     def operator(name: str, kernel: Any = three, **options: Any) -> Any:
@@ -48,7 +54,62 @@ def run() -> dict[str, list[Row]]:
             target=AT_MOST_30_PERCENT_MORE,
         ),
     ]
-    return {f"Shapes and keys, on torch {torch.__version__}": rows}
+    filling, mutating = operator("filling", outputs={"out": "x"}), operator("mutating")
+    buffer, plan = torch.ones(2, 3, 4), tvm_ffi.Array(list(range(10)))
+    planned = custom_op(
+        "bench::planned", lambda x, plan: None, schema="(Tensor x, int[] plan) -> ()"
+    )
+    rows += [
+        compare(
+            "`op(x, y, out=buffer)` / `op_(x, y, out=buffer)`, which mutates it",
+            statement("f(x, x, out=out)", f=filling, x=x, out=buffer),
+            statement(
+                "f(x, x, out=out)",
+                f=custom_op("bench::last", three, schema=OUT_LAST),
+                x=x,
+                out=buffer,
+            ),
+            target=1 / 1.1,
+        ),
+        compare(
+            "the same / `op_(buffer, x, y)`",
+            statement("f(x, x, out=out)", f=filling, x=x, out=buffer),
+            statement("f(out, x, x)", f=mutating, x=x, out=buffer),
+            target=1 / 1.1,
+        ),
+        compare(
+            "a `tvm_ffi.Array` of ten ints / a list",
+            statement("f(x, plan)", f=planned, x=x, plan=plan),
+            statement("f(x, plan)", f=planned, x=x, plan=[*plan]),
+            target=0.5,
+        ),
+        without_the_library(),
+    ]
+    return {f"Shapes, keys and buffers, on torch {torch.__version__}": rows}
+
+
+def without_the_library() -> Row:
+    """In a process of its own, which never loads the library."""
+    code = f"import json, {__name__} as it; print(json.dumps(vars(it.against_torchs())))"
+    variables = os.environ | {"TORCH_DLPACK_EXT_DISABLE": "1"}
+    return Row(**json.loads(subprocess.check_output([sys.executable, "-c", code], env=variables)))
+
+
+def against_torchs() -> Row:
+    def kernel(out: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
+        pass
+
+    def allocating(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        kernel(out := x.new_empty(half_as_wide(x, y)), x, y)
+        return out
+
+    shapes = {"x": "*rows 2*d", "y": "*rows 2*d", "out": "*rows d"}
+    ours = custom_op("bench::alone", kernel, mutates_args=(), outputs={"out": "x"}, shapes=shapes)
+    torchs = torch.library.custom_op("bench::torchs", allocating, mutates_args=())
+    timers = [statement("f(x, x)", 1000, f=each, x=torch.ones(2, 3, 4)) for each in (ours, torchs)]
+    return compare(
+        "`shapes` without our library / torch's `custom_op`", timers[0], timers[1], 1 / 1.6
+    )
 
 
 def run_cute() -> dict[str, list[Row]]:

@@ -30,7 +30,11 @@ def empty_kernels() -> list[Row]:
 
     def allocating(ctx: Any, x: Tensor) -> Tensor:
         nop(out := torch.empty_like(x), x)
+        ctx.save_for_backward(x)
         return out
+
+    def save_input(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0])
 
     def in_place(ctx: Any, x: Tensor) -> Tensor:
         nop(x)
@@ -40,8 +44,8 @@ def empty_kernels() -> list[Row]:
     schema = "(Tensor(a!) out, Tensor x) -> ()"
     ours = custom_op("train::op", nop, mutates_args=["out"], schema=schema, outputs={"out": "x"})
     ours_ = custom_op("train::op_", nop, mutates_args=["x"], schema="(Tensor(a!) x) -> ()")
-    for operator in (ours, ours_):
-        operator.register_autograd(passed_on)
+    ours.register_autograd(passed_on, setup_context=save_input)
+    ours_.register_autograd(passed_on)
     x, gradient = torch.ones(2, 3, 4, requires_grad=True), torch.ones(2, 3, 4)
 
     def forward(function: Any) -> Timer:
@@ -52,11 +56,25 @@ def empty_kernels() -> list[Row]:
         timer = statement(code, 10, f=function, x=x, g=gradient)
         return lambda: timer() / CHAIN
 
+    class ByHand(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: ours(x))
+        setup_context, backward = staticmethod(save_input), staticmethod(passed_on)
+
+    def transformed(function: Any) -> Timer:
+        return statement("f(x)", 100, f=torch.func.grad(lambda x: function(x).sum()), x=gradient)
+
     peer, peer_ = function_of(allocating, passed_on), function_of(in_place, passed_on)
     return [
-        compare("forward", forward(ours), forward(peer), 1.3),
-        compare(f"forward and backward, in a chain of {CHAIN}", chain(ours), chain(peer), 1.3),
+        compare("forward, which saves its input", forward(ours), forward(peer), 1.2),
+        compare(f"forward and backward, in a chain of {CHAIN}", chain(ours), chain(peer), 1.2),
         compare("the same, in place", chain(ours_, "f(y)"), chain(peer_, "f(y)")),
+        compare(
+            "`torch.func.grad`, against a Function around the operator",
+            transformed(ours),
+            transformed(ByHand.apply),
+            1 / 1.1,
+        ),
     ]
 
 

@@ -89,7 +89,7 @@ def _entry(name: str, member: Any) -> Iterator[str]:
     if member.is_class:
         yield from _members("Member", member.all_members)
     elif name == "custom_op":
-        result = member.package["_operator.defining.definition.CustomOp"]
+        result = member.package["_operator.defining.operator.CustomOp"]
         yield from _members("Method of the result", result.members)
 
 

@@ -33,6 +33,10 @@ PyObject* take_deletions(PyObject* /*self*/, PyObject* /*unused*/) {
   return PyBool_FromLong(op::take_deletions() ? 1 : 0);
 }
 
+PyObject* is_in_dual_level(PyObject* /*self*/, PyObject* /*unused*/) {
+  return PyBool_FromLong(op::is_in_dual_level() ? 1 : 0);
+}
+
 PyObject* unless_frames_are_hooked(PyObject* /*self*/, PyObject* args) {
   PyObject* usual = nullptr;
   PyObject* hooked = nullptr;
@@ -115,6 +119,7 @@ PyObject* alias_for_reading(PyObject* /*self*/, PyObject* value) {
 PyMethodDef operator_methods[] = {
     {"recognise_kernels", recognise_kernels, METH_O, nullptr},
     {"take_deletions", take_deletions, METH_NOARGS, nullptr},
+    {"is_in_dual_level", is_in_dual_level, METH_NOARGS, nullptr},
     {"take_calls", take_calls, METH_O, nullptr},
     {"give_calls_back", give_calls_back, METH_O, nullptr},
     {"takes_calls", takes_calls, METH_O, nullptr},

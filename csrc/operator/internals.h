@@ -6,6 +6,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <torch/csrc/autograd/forward_grad.h>
+
 #include <optional>
 
 // Two of torch's functions, and as much of pybind11 as their signatures need. Torch's header for
@@ -46,6 +48,12 @@ struct PrivateMembers {
 };
 template struct PrivateMembers<&c10::TensorImpl::autograd_meta_, &c10::OperatorHandle::operatorDef_,
                                &c10::impl::OperatorEntry::dispatchTable_>;
+
+// Whether a tensor could have a tangent. Unlike Python's variable for it, this also sees a level
+// that a compiled graph has entered. Checked by the compiler.
+inline bool is_in_dual_level() {
+  return torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
+}
 
 // The layout of torch's PythonKernelHolder, which no header declares. recognise_python_kernels()
 // checks it before any use.

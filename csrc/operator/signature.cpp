@@ -5,7 +5,9 @@
 namespace torch_dlpack_ext::op {
 
 Signature::Signature(const c10::FunctionSchema& schema, const Reader& description)
-    : keywords(description.tuple("keywords")) {
+    : keywords(description.tuple("keywords")),
+      own_keywords(keywords),
+      check_buffers(description.optional("check_buffers")) {
   description.for_each("parameters", [&](const Reader& parameter) {
     const c10::Argument& argument = schema.arguments().at(parameters.size());
     const ValueType type(argument.real_type(), description);
@@ -20,6 +22,15 @@ Signature::Signature(const c10::FunctionSchema& schema, const Reader& descriptio
   });
   if (parameters.size() != schema.arguments().size() || parameters.size() > kMostParameters) {
     dlx::fail(dlx::ErrorKind::kValue, "the dispatcher has another schema for ", schema.name());
+  }
+  description.for_each("recorded", [&](const Reader& at) { recorded.push_back(at.as_number()); });
+  first_buffer = parameters.size();
+  if (PyObject* buffers = description.tuple("buffers")) {
+    first_buffer -= PyTuple_GET_SIZE(buffers);
+    const auto own = static_cast<Py_ssize_t>(first_buffer - positional);
+    own_keywords = own == 0
+                       ? nullptr
+                       : description.keep(dlx::python::checked(PyTuple_GetSlice(keywords, 0, own)));
   }
   for (const c10::Argument& result : schema.returns()) {
     ValueType& type = results.emplace_back(result.real_type(), description);

@@ -50,7 +50,8 @@ struct Signature {
   // The arguments in the order of the parameters, in the caller's array or in `room`. NULL where
   // they do not fit.
   DLX_INLINE PyObject* const* bind(const Given& given, PyObject** room) const {
-    if (given.count == parameters.size() && given.named_count == 0 && keywords == nullptr) {
+    if (given.count == positional && given.count + given.named_count == parameters.size() &&
+        (given.named_count == 0 || has_keywords_in_order(given))) {
       return given.positional;
     }
     return bind_by_name(given, room) ? room : nullptr;
@@ -65,9 +66,23 @@ struct Signature {
   PyObject* keywords;  // the names of the other parameters; NULL for none
   bool has_defaults = false;
   std::vector<size_t> mutated;
+  std::vector<size_t> recorded;  // those of the mutated arguments that get a history
   std::vector<ValueType> results;
 
+  // With out=, the caller's buffers for the outputs follow the operator's own parameters.
+  size_t first_buffer = 0;
+  PyObject* own_keywords;   // as `keywords`, without the buffers
+  PyObject* check_buffers;  // takes all arguments, and raises where the buffers do not fit
+
  private:
+  DLX_INLINE bool has_keywords_in_order(const Given& given) const {
+    if (given.named != given.positional + given.count) return false;
+    for (size_t at = 0; at < given.named_count; ++at) {
+      if (given.names[at] != PyTuple_GET_ITEM(keywords, at)) return false;
+    }
+    return true;
+  }
+
   DLX_NOINLINE bool bind_by_name(const Given& given, PyObject** values) const;
 };
 

@@ -14,8 +14,6 @@ struct TorchNames {
   static inline PyObject* device_mode_type = nullptr;
   static inline PyObject* torch_function_name = nullptr;
   static inline PyObject* no_torch_function = nullptr;
-  static inline PyObject* forward_ad_globals = nullptr;
-  static inline PyObject* dual_level_name = nullptr;
   static inline PyObject* get_frame_callback = nullptr;  // NULL where Dynamo cannot be asked
 
   static void read(PyObject* description) {
@@ -25,8 +23,6 @@ struct TorchNames {
     device_mode_type = names.object("device_mode_type");
     torch_function_name = dlx::python::intern("__torch_function__");
     no_torch_function = names.object("no_torch_function");
-    forward_ad_globals = names.object("forward_ad_globals");
-    dual_level_name = names.object("dual_level_name");
     get_frame_callback = names.optional("get_frame_callback");
   }
 };

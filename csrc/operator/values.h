@@ -46,6 +46,9 @@ dlx::python::Ref unbox(c10::IValue value);
 // For a value that is not a tensor. Empty unless it is a number or a string that fits the type.
 dlx::python::Ref convert_unusual(const ValueType& type, PyObject* value);
 
+// The items of a tvm_ffi.Array of ints as a list. Empty for any other value.
+DLX_NOINLINE dlx::python::Ref ints_of_ffi_array(PyObject* value);
+
 // Whether the dispatcher would pass an object of any type on without calling its code.
 bool is_inert(PyObject* object);
 
@@ -98,7 +101,9 @@ dlx::python::Ref normalize(const ValueType& type, PyObject* value, const OnTenso
   if (value == Py_None) return type.is_optional ? Ref::share(value) : Ref();
   if (!type.is_list) return normalize_item(type, value, on_tensor);
   const bool is_list = PyList_CheckExact(value);
-  if (!is_list && !PyTuple_CheckExact(value) && !has_type(value, TorchNames::size_type)) return {};
+  if (!is_list && !PyTuple_CheckExact(value) && !has_type(value, TorchNames::size_type)) {
+    return type.kind == ValueType::Kind::kInt ? ints_of_ffi_array(value) : Ref();
+  }
   // A copy first, since a conversion may run Python code, which may change the caller's list.
   Ref list = dlx::python::checked(is_list ? PyList_GetSlice(value, 0, PY_SSIZE_T_MAX)
                                           : PyList_New(PyTuple_GET_SIZE(value)));

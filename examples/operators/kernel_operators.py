@@ -30,21 +30,18 @@ def rmsnorm_(out: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
 rmsnorm = custom_op(
     "example::rmsnorm",
     LazyKernel(lambda: kernels().rmsnorm),
-    mutates_args=("out",),
     schema="(Tensor(a!) out, Tensor x, Tensor weight, float eps) -> ()",
     outputs={"out": "x"},
 )
 silu = custom_op(
     "example::silu",
     LazyKernel(lambda: kernels().silu),
-    mutates_args=("out",),
     schema="(Tensor(a!) out, Tensor x) -> ()",
     outputs={"out": "x"},
 )
 silu_backward = custom_op(
     "example::silu_backward",
     LazyKernel(lambda: kernels().silu_backward),
-    mutates_args=("out",),
     schema="(Tensor(a!) out, Tensor gradient, Tensor x) -> ()",
     outputs={"out": "x"},
 )
@@ -53,7 +50,6 @@ silu_backward = custom_op(
 rotary_ = custom_op(
     "example::rotary_",
     LazyKernel(lambda: kernels().rotary),
-    mutates_args=("query", "key"),
     schema="(Tensor(a!) query, Tensor(b!) key, Tensor cos, Tensor sin) -> ()",
 )
 
@@ -61,6 +57,7 @@ rotary_ = custom_op(
 def save_for_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
     *_, x, weight, ctx.eps = inputs
     ctx.save_for_backward(x, weight)
+    ctx.save_for_forward(x, weight)
 
 
 def rmsnorm_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -71,19 +68,36 @@ def rmsnorm_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]
     return for_x, (gradient * normed).sum_to_size(weight.shape), None
 
 
+def rmsnorm_tangent(ctx: Any, of_x: Tensor, of_weight: Tensor, _: None) -> Tensor:
+    x, weight = ctx.saved_tensors
+    scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + ctx.eps)
+    normed = x * scale
+    of_normed = scale * (of_x - normed * (of_x * normed).mean(-1, keepdim=True))
+    return of_normed * weight + normed * of_weight
+
+
 def save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
+    ctx.save_for_forward(*inputs)
 
 
 def silu_gradient(ctx: Any, gradient: Tensor) -> Tensor:
     return silu_backward(gradient.contiguous(), *ctx.saved_tensors)
 
 
+def curvature_of_silu(x: Tensor) -> Tensor:
+    sigmoid = x.sigmoid()
+    return sigmoid * (1 - sigmoid) * (2 + x * (1 - 2 * sigmoid))
+
+
 def silu_backward_gradients(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor]:
     gradient, x = ctx.saved_tensors
-    sigmoid = x.sigmoid()
-    curvature = sigmoid * (1 - sigmoid) * (2 + x * (1 - 2 * sigmoid))
-    return silu_backward(outer.contiguous(), x), outer * gradient * curvature
+    return silu_backward(outer.contiguous(), x), outer * gradient * curvature_of_silu(x)
+
+
+def silu_backward_tangent(ctx: Any, of_gradient: Tensor, of_x: Tensor) -> Tensor:
+    gradient, x = ctx.saved_tensors
+    return silu_backward(of_gradient.contiguous(), x) + of_x * gradient * curvature_of_silu(x)
 
 
 def save_angles(ctx: Any, inputs: tuple[Tensor, ...], output: None) -> None:
@@ -107,3 +121,8 @@ rmsnorm_.register_autograd(
 silu.register_autograd(silu_gradient, setup_context=save_inputs)
 silu_backward.register_autograd(silu_backward_gradients, setup_context=save_inputs)
 rotary_.register_autograd(rotary_gradients, setup_context=save_angles)
+
+# For forward mode. An elementwise function's tangent has the same formula as its gradient.
+rmsnorm.register_jvp(rmsnorm_tangent)
+silu.register_jvp(silu_gradient)
+silu_backward.register_jvp(silu_backward_tangent)

@@ -93,6 +93,12 @@ INTENDED = {
         and d.fact == "strides"
         and d.source in ("batch of one", "one element", "empty", "negated")
     ),
+    "Views": lambda d: (
+        torch.__version__ < "2.10"
+        and d.source in ("view", "batch of one", "one element", "empty", "negated")
+        and d.after("source.kept = result")
+        and (d.fact, d.stock) == ("freed storage", True)
+    ),
     "Older consumers": lambda d: (
         torch.__version__ < "2.10"
         and d.route in ("echo", "tvm_ffi.from_dlpack")
@@ -104,6 +110,7 @@ ONLY_ON_SOME_VERSIONS = {
     "Copies by `from_dlpack`",
     "Unused strides",
     "Changed source",
+    "Views",
     "Older consumers",
 }
 

@@ -104,7 +104,7 @@ def test_one_operator_of_cutes_silu_and_mul_for_two_dtypes_and_any_width():
                 for function in (compiled, operator):
                     torch.testing.assert_close(function(x), expected(x), rtol=1e-5, atol=1e-5)
                 assert python_frames_of(lambda x=x: operator(x)) == []
-    assert len(operator._kernels[None].variants) == 4
+    assert len(operator._kernels.by_device[None].variants) == 4
     assert str(explain(operator, x)) == "direct route: nothing needs the dispatcher"
 
 

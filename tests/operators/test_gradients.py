@@ -10,13 +10,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from support import SANITIZED, needs_torch, run_python
-from support.operators import define, python_frames_of, route_of, through_dispatcher
+from support.operators import define, leaf, python_frames_of, route_of, through_dispatcher
 from torch_dlpack_ext import accelerate, custom_op
 from torch_dlpack_ext.conformance._raw import resident_bytes
-
-
-def leaf(*shape):
-    return torch.linspace(0.5, 1.5, torch.Size(shape).numel()).double().view(shape).requires_grad_()
 
 
 def save_all(ctx, inputs, output):

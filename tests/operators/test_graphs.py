@@ -1,6 +1,7 @@
 """The example's operators under torch's compilers, alone and in a model."""
 
 import json
+import types
 
 import pytest
 import torch
@@ -54,8 +55,45 @@ def test_every_example_has_the_right_first_and_second_derivatives(example):
         (rotated, (x, other)),
     ):
         leaves = [each.clone().requires_grad_() for each in inputs]
-        assert torch.autograd.gradcheck(function, leaves)
-        assert torch.autograd.gradgradcheck(function, leaves)
+        checks = {}
+        if function not in (written, rotated):
+            checks = {"check_batched_grad": True}
+            forward = {"check_forward_ad": True, "check_batched_forward_grad": True}
+            assert torch.autograd.gradcheck(function, leaves, **checks, **forward)
+            checks["check_fwd_over_rev"] = True
+        else:
+            assert torch.autograd.gradcheck(function, leaves)
+        assert torch.autograd.gradgradcheck(function, leaves, **checks)
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_llama_has_the_same_gradients_for_each_sample(example):
+    def rotary_(query, key, cos, sin):
+        for each in (query, key):
+            first, second = each.unflatten(-1, (-1, 2, cos.shape[-1])).unbind(-2)
+            angles = cos[:, None], sin[:, None]
+            turned = first * angles[0] - second * angles[1], second * angles[0] + first * angles[1]
+            each.copy_(torch.stack(turned, -2).flatten(-3))
+
+    def gradients(model):
+        def loss(weights, sample):
+            logits = torch.func.functional_call(model, weights, sample[None, :-1])
+            return torch.nn.functional.cross_entropy(logits[0], sample[1:])
+
+        weights = {name: each.detach() for name, each in model.named_parameters()}
+        return torch.vmap(torch.func.grad(loss), (None, 0))(weights, tokens)
+
+    original = llama.Logits(llama.small_llama(2, 32)).double()
+    tokens = torch.randint(50, (3, 8))
+    operators = types.SimpleNamespace(rmsnorm=example.rmsnorm, silu=example.silu, rotary_=rotary_)
+    expected = gradients(original)
+    # The original's norm rounds to float32.
+    torch.testing.assert_close(
+        gradients(llama.with_kernels(original, operators)), expected, atol=1e-5, rtol=1e-4
+    )
+    head = expected["llama.lm_head.weight"]
+    assert (head[0] - head[1]).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])

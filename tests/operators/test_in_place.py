@@ -1,33 +1,11 @@
 """Gradients through kernels that write to their arguments: eagerly on each route, and compiled."""
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
 
-from support.operators import define, through_dispatcher
-
-
-def leaf(*shape):
-    return torch.linspace(0.5, 1.5, torch.Size(shape).numel()).double().view(shape).requires_grad_()
-
-
-@pytest.fixture(params=["gradient", "registered", "aot_eager"])
-def run(request):
-    """Calls `function(operator, *args)` in one way."""
-
-    def run(function, operator, *args):
-        if request.param in ("gradient", "registered"):
-            is_registered = request.param == "registered"
-            return function(through_dispatcher(operator) if is_registered else operator, *args)
-        return torch.compile(function, backend=request.param, fullgraph=True)(operator, *args)
-
-    run.is_compiled = request.param not in ("gradient", "registered")
-    return run
-
-
-def unseen(tensor):
-    """As a compiled kernel writes, behind autograd's back."""
-    return tensor.detach().numpy()
+from support.operators import define, leaf, unseen
 
 
 def triple_(y: Tensor) -> None:
@@ -165,21 +143,107 @@ def test_a_saved_input_that_was_overwritten_is_refused(run, saved):
         run(function, operator, leaf(2)).backward()
 
 
-def test_a_clone_of_the_new_values_may_be_saved(run):
-    def exp_(y: Tensor) -> None:
-        y.exp_()
+def exponential(save):
+    def exp_(y: Tensor, also: Tensor | None = None) -> None:
+        np.exp(unseen(y), out=unseen(y))
 
-    def function(operator, w):
-        operator(y := w * 1)
-        return y.sum()
+    def backward(ctx, gradient, _):
+        return gradient * (ctx.y if hasattr(ctx, "y") else ctx.saved_tensors[0]), None
 
-    operator, w = define(exp_, mutates_args=["y"]), leaf(2)
+    operator = define(exp_, mutates_args=["y", "also"])
+    operator.register_autograd(
+        backward, setup_context=lambda ctx, inputs, output: save(ctx, inputs[0])
+    )
+    return operator
+
+
+def save_new_values(ctx, y):
+    ctx.mark_dirty(y)
+    ctx.save_for_backward(y)
+
+
+SAVES_OF_A_COPY = {
+    "saved": lambda ctx, y: ctx.save_for_backward(y.clone()),
+    "as an attribute": lambda ctx, y: setattr(ctx, "y", y.clone()),
+}
+PARTS = {"whole": lambda y: y, "view": lambda y: y[1:]}
+
+
+def squared_exponential(operator, w, part=PARTS["whole"]):
+    y = w * 1
+    operator(part(y), torch.zeros(1, dtype=w.dtype))
+    return (y * y).sum()
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("save", [save_new_values, SAVES_OF_A_COPY["saved"]])
+def test_the_new_values_may_be_saved(run, save, part):
+    w, twin = leaf(3), leaf(3)
+    run(lambda op, w: squared_exponential(op, w, PARTS[part]), exponential(save), w).backward()
+    squared_exponential(lambda y, _: y.exp_(), twin, PARTS[part]).backward()
+    torch.testing.assert_close(w.grad, twin.grad)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_new_values_that_are_marked_dirty_have_their_history_and_no_copy(route, part):
+    operator, saved = route(exponential(save_new_values)), []
+    assert torch.autograd.gradgradcheck(
+        lambda w: squared_exponential(operator, w, PARTS[part]), leaf(3)
+    )
+    y = PARTS[part](leaf(3) * 1)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(t.data_ptr()) or t, lambda t: t
+    ):
+        operator(y, torch.zeros(1))
+    assert saved == [y.data_ptr()]
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_later_write_to_those_values_is_noticed(route, part):
+    y = leaf(3) * 1
+    route(exponential(save_new_values))(PARTS[part](y), torch.zeros(1))
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.mul_(2).sum().backward()
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("save", SAVES_OF_A_COPY)
+def test_a_second_derivative_through_a_saved_copy_raises(route, save, part):
+    operator, w = route(exponential(SAVES_OF_A_COPY[save])), leaf(3)
+    y = w * 1
+    operator(PARTS[part](y), torch.zeros(1))
+    # The gradient that reaches the operator is constant, and another term leads to `w`.
+    (first,) = torch.autograd.grad(y.sum() + (w * w).sum(), w, create_graph=True)
+    torch.testing.assert_close(first[1:], (w.exp() + 2 * w)[1:])
+    with pytest.raises(RuntimeError, match=r"second derivative of test::op\d+ .* ctx.mark_dirty"):
+        torch.autograd.grad(first.sum(), w)
+
+
+def test_a_saved_mask_does_not_stop_a_second_derivative(route):
+    def relu_(y: Tensor) -> None:
+        y.relu_()
+
+    operator = define(relu_, mutates_args=["y"])
     operator.register_autograd(
         lambda ctx, gradient: gradient * ctx.saved_tensors[0],
-        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0].clone()),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0] > 0),
     )
-    run(function, operator, w).backward()
-    torch.testing.assert_close(w.grad, w.exp())
+    assert torch.autograd.gradgradcheck(
+        lambda w: squared_exponential(lambda y, _: route(operator)(y), w), leaf(3)
+    )
+
+
+def test_a_view_from_a_function_is_not_called_a_leaf(route):
+    class Passing(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.detach().clone().view_as(x))
+        backward = staticmethod(lambda _, gradient: gradient)
+
+    operator, y = define(triple_, mutates_args=["y"]), Passing.apply(leaf(1))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"'y', a view that an autograd.Function .* clone"):
+            route(operator)(y)
+        operator.register_autograd(lambda _, gradient: gradient * 3)
+    assert y.item() == 0.5
 
 
 def test_an_earlier_save_of_the_argument_is_noticed(route):

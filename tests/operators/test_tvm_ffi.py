@@ -36,7 +36,7 @@ def test_no_python_runs(wrap):
     operator = define(wrap(multiply_add()), schema=THREE)
     assert torch.equal(operator(X, X, X), X * X + X)
     assert python_frames_of(lambda: operator(X, X, X)) == []
-    assert (operator._kernels[None].tvm.abi is not None) == IS_KNOWN
+    assert (operator._kernels.by_device[None].tvm.abi is not None) == IS_KNOWN
     assert is_direct(operator, X, X, X)
 
 

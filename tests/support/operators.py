@@ -4,6 +4,8 @@ import functools
 import itertools
 import sys
 
+import torch
+
 from torch_dlpack_ext import custom_op, explain
 
 _numbers = itertools.count()
@@ -50,3 +52,12 @@ def route_of(operator, /, *args, **kwargs):
 
 def is_direct(operator, /, *args, **kwargs):
     return route_of(operator, *args, **kwargs) == "direct"
+
+
+def leaf(*shape):
+    return torch.linspace(0.5, 1.5, torch.Size(shape).numel()).double().view(shape).requires_grad_()
+
+
+def unseen(tensor):
+    """As a compiled kernel writes, behind autograd's back."""
+    return tensor.detach().numpy()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FrameType
 from typing import Any, overload
 
 import torch
 
 from . import self_test
 from .defining import definition
-from .defining.definition import CustomOp
+from .defining.operator import CustomOp, as_list
 from .kernels import compilers, tvm, typed
 from .kernels.lazy import LazyKernel
 from .schema import declaration
@@ -28,6 +29,7 @@ def custom_op(
     schema: str | None = None,
     outputs: Mapping[str, Like] | None = None,
     shapes: Mapping[str, str] | None = None,
+    non_differentiable: str | Iterable[str] | None = None,
     **options: Any,
 ) -> Callable[[Callable[..., Any]], CustomOp]: ...
 
@@ -43,6 +45,7 @@ def custom_op(
     schema: str | None = None,
     outputs: Mapping[str, Like] | None = None,
     shapes: Mapping[str, str] | None = None,
+    non_differentiable: str | Iterable[str] | None = None,
     **options: Any,
 ) -> CustomOp: ...
 
@@ -57,23 +60,27 @@ def custom_op(
     schema: str | None = None,
     outputs: Mapping[str, str | torch.dtype | Callable[..., Any]] | None = None,
     shapes: Mapping[str, str] | None = None,
+    non_differentiable: str | Iterable[str] | None = None,
     **options: Any,
 ) -> CustomOp | Callable[[Callable[..., Any]], CustomOp]:
     """Make a kernel a torch operator, as torch.library.custom_op does, at a fraction of its cost.
 
     The arguments are those of the running torch's function; other keywords, such as `tags`, go to
-    it. The result, a CustomOp, has the methods of torch's. `fn` may also be a tvm-ffi or CuTe DSL
-    function or a LazyKernel, which need `schema`. A typed kernel of the C++ kit needs nothing, not
-    even `mutates_args`.
+    it. The result, a CustomOp, has the methods of torch's, and can be pickled. `fn` may also be a
+    tvm-ffi or CuTe DSL function or a LazyKernel, which need `schema`. With a `schema`, or for a
+    typed kernel of the C++ kit, `mutates_args` may be left out.
 
     `outputs` names arguments that the kernel writes to, and says what each is like: the name of
     another argument, or a function of the operator's arguments that returns a shape, a pair of
     shape and dtype, or a tensor. The operator then allocates these, contiguous, and returns them.
-    It does not take them as arguments, and needs no register_fake.
+    It needs no register_fake. A caller may pass its own buffers by their names, as `out=buffer`.
 
-    `shapes` gives tensors' shapes in jaxtyping's notation: `{"x": "*rows 2*d", "out": "*rows d"}`.
-    Each call's inputs are checked against it. An output that stands there gets that shape, and its
-    entry in `outputs`, an argument's name or a dtype, gives the rest.
+    `shapes` gives tensors' shapes, as in `{"x": "*rows 2*d", "out": "*rows d"}`. Each call's inputs
+    are checked against it. An output that stands there gets that shape, and its entry in `outputs`
+    gives the dtype: that of a tensor argument, the value of a dtype argument, or a fixed one.
+
+    `non_differentiable` names mutated arguments that carry no gradient, such as a running maximum,
+    a cache or a workspace. Autograd gives them no history.
     """
     if not isinstance(outputs, Mapping | None):
         raise TypeError(f"`outputs` is {outputs!r}; give a dict such as {{'out': 'x'}}")
@@ -81,14 +88,18 @@ def custom_op(
         raise TypeError(f"`shapes` is {shapes!r}; give a dict such as {{'x': '*rows d'}}")
     allocated = dict(outputs or {})
     declared = mutates_args if isinstance(mutates_args, str | None) else tuple(mutates_args)
-    devices = definition.as_list(device_types)
+    buffers = (
+        [non_differentiable]
+        if isinstance(non_differentiable, str)
+        else [*(non_differentiable or ())]
+    )
+    devices = as_list(device_types)
 
     def define(function: Callable[..., Any], depth: int = 1) -> CustomOp:
-        caller = sys._getframe(depth)
-        source = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        source = sys._getframe(depth)
         if schema is None and typed.is_typed(function):
             return define_typed(function, typed.TypedKernel(function), source)
-        if declared is None:
+        if declared is None and schema is None:
             raise TypeError(
                 f"custom_op() of {name} needs mutates_args; "
                 "name the arguments that the kernel writes to, or give ()"
@@ -96,7 +107,7 @@ def custom_op(
         return define_as(function, schema, declared, source)
 
     def define_typed(
-        function: Callable[..., Any], kernel: typed.TypedKernel, source: str
+        function: Callable[..., Any], kernel: typed.TypedKernel, source: FrameType
     ) -> CustomOp:
         if declared is not None and set(declared) != set(kernel.mutated):
             raise ValueError(
@@ -111,7 +122,10 @@ def custom_op(
         return operator
 
     def define_as(
-        function: Callable[..., Any], text: str | None, mutated: str | tuple[str, ...], source: str
+        function: Callable[..., Any],
+        text: str | None,
+        mutated: str | tuple[str, ...] | None,
+        source: FrameType,
     ) -> CustomOp:
         is_inferred, defaults = text is None, {}  # type: ignore[var-annotated]
         if text is None:
@@ -123,8 +137,9 @@ def custom_op(
                     + (f"; {recipe}" if recipe else "")
                 )
             text, defaults = declaration.infer(function, mutated, options.get("tags"))
-        found = declaration.Declaration.read(name, text, defaults, allocated, shapes)
+        found = declaration.Declaration.read(name, text, defaults, allocated, shapes, buffers)
         own = tuple(each.name for each in found.signature.parameters if each.is_mutated)
+        mutated = own if mutated is None else mutated
         if allocated and mutated != "unknown" and set(mutated) - set(allocated) != set(own):
             raise ValueError(
                 f"mutates_args is {mutated}, but beside the outputs the schema mutates {own}; "

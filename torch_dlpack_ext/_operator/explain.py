@@ -41,7 +41,7 @@ _REASONS = {
     "own versions": "it returns a view, or has an ADInplaceOrView kernel of its own; "
     "return a new tensor instead",
     "observer of results": "an observer, such as an execution trace, records results; turn it off",
-    "tangent": "{argument} has a forward-mode tangent; pass detach()",
+    "tangent": "{argument} has a forward-mode tangent, which only the registered route follows",
     "gradient": "{argument} requires grad, and only torch's own rules can record this operator; "
     "call it under torch.no_grad()",
 }
@@ -147,6 +147,8 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     if (problem := self_test.verdict().problem) or module is None:
         return Explanation("registered", f"{problem}; see torch_dlpack_ext.status()")
     operator = torch_internals.overload_of(op) if is_definition else op
+    if isinstance(op, module.Operator) and kwargs.keys() & vars(op)["_buffers"]:
+        operator = operator.overloadpacket
     attach.meet_newcomer(operator)
     attachments = attach.leading_attachments(operator)
     if not attachments:

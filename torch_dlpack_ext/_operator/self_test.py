@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,8 @@ from _torch_dlpack_ext import known_code, library
 
 from . import torch_internals
 from .defining import definition
-from .defining.definition import Level
+from .defining.level import Level
+from .defining.operator import CustomOp
 from .native import lock, native, unseen
 from .routes.attach import Attachment, find_overload
 from .schema.declaration import Declaration
@@ -83,10 +85,10 @@ class _Probe:
             attachment.detach()
 
 
-def _define_ours(name: str, schema: str, probe: _Probe, level: Level) -> definition.CustomOp:
+def _define_ours(name: str, schema: str, probe: _Probe, level: Level) -> CustomOp:
     declaration = Declaration.read(f"{_NAMESPACE}::{name}", schema, {}, {})
     mutated = ["out"] if schema is _MUTATING else []
-    return definition.define(declaration, probe.kernel, mutated, [None], {}, level, __file__)
+    return definition.define(declaration, probe.kernel, mutated, [None], {}, level, sys._getframe())
 
 
 def _test_own_kernels() -> None:
@@ -123,8 +125,7 @@ def _test_direct_route() -> None:
     probe.compare(Attachment(find_overload(f"{_NAMESPACE}::defined")), has_formula=False)
     for name, schema in (("mutating", _MUTATING), ("functional", _FUNCTIONAL)):
         ours = _define_ours(f"our_{name}", schema, probe, Level.DIRECT)
-        assert ours._attachment is not None
-        probe.compare(ours._attachment, has_formula=True)
+        probe.compare(ours._kernels.attachments[0], has_formula=True)
         torchs = definition.torch_custom_op(
             f"{_NAMESPACE}::torchs_{name}",
             probe.kernel,

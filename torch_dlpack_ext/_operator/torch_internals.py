@@ -68,9 +68,13 @@ class Names:
         self.function_base = find("torch:_C._FunctionBase")
         self.kind_of_view = find("torch:_C._autograd._get_creation_meta")
         self.device_mode_type = find("torch.utils._device:DeviceContext")
-        self.dual_level_name = "_current_level"
-        find(f"torch.autograd.forward_ad:{self.dual_level_name}")
-        self.forward_ad_globals = vars(torch.autograd.forward_ad)
+        find("torch.autograd.forward_ad:_current_level")
+        self.is_transforming = find("torch:_C._are_functorch_transforms_active")
+        self.is_wrapper = find("torch:_C._functorch.is_functorch_wrapped_tensor")
+        self.unwrap = find("torch:_C._functorch.get_unwrapped")
+        self.at_one_level = find("torch._functorch.utils:enable_single_level_autograd_function")
+        self.set_forward_mode = find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+        self.is_forward_mode_on = find("torch:_C._is_fwd_grad_enabled")
         # Torch 2.7 has it too, but returns a borrowed reference.
         self.get_frame_callback = (
             find("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
@@ -166,6 +170,18 @@ def can_get_history(tensor: torch.Tensor) -> bool:
     return not (is_odd_view or tensor.is_inference())
 
 
+def is_view_from_function(view: torch.Tensor) -> bool:
+    """Whether an autograd.Function has returned it, or the view that it was taken from."""
+    return bool(names().kind_of_view(view).name == "IN_CUSTOM_FUNCTION")
+
+
+def innermost(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor inside the wrappers of torch.func, which have no storage."""
+    while names().is_wrapper(tensor):
+        tensor = names().unwrap(tensor)
+    return tensor
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
@@ -180,6 +196,7 @@ def schema_of(overload: Any) -> Any:
 
 
 def is_in_dual_level() -> bool:
+    """It misses a level that a compiled graph has entered, which the library's does not."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
@@ -198,16 +215,15 @@ def add_to_inductors_cache_keys(text: Callable[[], str]) -> None:
 # The objects that torch.library.custom_op returns.
 
 
-class DefinitionMixin:
+def register_kernel(definition: Any, device_type: str | None, kernel: Function) -> None:
     """Torch's closures over a list of devices all see the last, so we register one at a time.
 
     For an operator without tensors, that would register its BackendSelect kernel again.
     """
-
-    def _register_backend_select_dispatcher(self: Any, device_arg_index: int) -> None:
-        has_kernel = names().has_kernel
-        if has_kernel is None or not has_kernel(self._qualname, "BackendSelect"):
-            super()._register_backend_select_dispatcher(device_arg_index)  # type: ignore[misc]
+    has_kernel, method = names().has_kernel, "_register_backend_select_dispatcher"
+    if has_kernel is not None and has_kernel(definition._qualname, "BackendSelect"):
+        setattr(definition, method, lambda _: None)
+    definition.register_kernel(device_type, kernel)
 
 
 def overload_of(definition: Any) -> Any:
@@ -221,6 +237,11 @@ def backend_functions(definition: Any) -> dict[str | None, Function]:
 
 def disabled_devices(definition: Any) -> set[str]:
     return definition._disabled_kernel if torch_release() >= (2, 5) else set()
+
+
+def library_of(definition: Any) -> Any:
+    """Torch empties this Library when the operator is defined again."""
+    return definition._lib
 
 
 def register_over(definition: Any, key: str, kernel: Function) -> None:
@@ -246,6 +267,16 @@ def settings_of_functions() -> dict[str, Any]:
 def set_backward_of_nodes(function_class: Any, backward: Function) -> None:
     """The engine calls this method, whose own body would only look `backward` up."""
     function_class._backward_cls.apply = backward
+
+
+def apply_of(function_class: Any) -> Function:
+    """Function.apply without its Python half, which would hand a transformed call to torch.func."""
+    return vars(names().function_base)["apply"].__get__(None, function_class)  # type: ignore[no-any-return]
+
+
+def check_not_freed(context: Any) -> None:
+    """Raises as ctx.saved_tensors does once a backward has freed the graph, and unpacks nothing."""
+    getattr(context, "_raw_saved_tensors", None)
 
 
 @contextlib.contextmanager

@@ -90,8 +90,10 @@ DLX_NOINLINE py::Ref Kernel::call_with_outputs(const Callee& callee, const int64
     // NOLINTNEXTLINE(*.CallAndMessage): `made` has one tensor for each output
     return storage_of(*unwrap(made.data()[at]).unsafeGetTensorImpl());
   };
+  PyObject* const* buffers = find_buffers(signature, values);
   for (size_t at = 0; at < outputs_.size(); ++at) {
-    arguments[outputs_[at].position] = made.keep(outputs_[at].allocate(signature, values, shapes));
+    arguments[outputs_[at].position] = made.keep(outputs_[at].obtain(
+        signature, values, shapes, buffers != nullptr ? buffers + at : nullptr));
     storages[at] = storage_now(at);
   }
   const py::Ref returned = invoke(callee, arguments, defaulted, gpu);
@@ -107,7 +109,9 @@ DLX_NOINLINE py::Ref Kernel::call_with_outputs(const Callee& callee, const int64
   if (DLX_UNLIKELY(returned.get() != Py_None)) {
     py::checked(PyObject_CallFunctionObjArgs(check_result, returned.get(), result.get(), nullptr));
   }
-  if (DLX_UNLIKELY(!were_kept)) return finish_result(*this, signature, result, values);
+  if (DLX_UNLIKELY(signature.results.empty())) return py::Ref::share(Py_None);
+  if (DLX_UNLIKELY(!were_kept) && buffers == nullptr)
+    return finish_result(*this, signature, result, values);
   return result;
 }
 

@@ -3,6 +3,9 @@
 #include <c10/util/SmallVector.h>
 #include <torch/csrc/Dtype.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "../../torch/allocate.h"
 #include "../../torch/errors.h"
 #include "../../torch/import.h"
@@ -24,8 +27,52 @@ DLX_INLINE py::Ref new_output(c10::IntArrayRef shape, c10::ScalarType dtype, c10
   }
 }
 
+// Python words the refusal.
+DLX_COLD void check_buffers_in_python(const Signature& signature, PyObject* const* values) {
+  py::checked(
+      PyObject_Vectorcall(signature.check_buffers, values, signature.parameters.size(), nullptr));
+}
+
+// Only a first test for memory in common, which Python then makes exact.
+DLX_INLINE bool may_overlap(const c10::TensorImpl& buffer, const c10::TensorImpl& other) {
+  if (storage_of(other) != storage_of(buffer)) return false;
+  const auto bytes_of = [](const c10::TensorImpl& impl) {
+    const auto& extents = impl.*Fields::kExtents;
+    const dlx::Reach reach = dlx::measure_reach(extents.sizes_data(), extents.strides_data(),
+                                                static_cast<int32_t>(extents.size()));
+    const auto itemsize = static_cast<int64_t>(impl.itemsize());
+    return std::pair(impl.*Fields::kOffset * itemsize,
+                     (impl.*Fields::kOffset + reach.after) * itemsize);
+  };
+  if (buffer.*Fields::kElements == 0 || other.*Fields::kElements == 0) return false;
+  const auto left = bytes_of(buffer);
+  const auto right = bytes_of(other);
+  return left.first < right.second && right.first < left.second;
+}
+
+// The tensors are dense, and on one device.
+DLX_INLINE py::Ref obtain_output(const Signature& signature, PyObject* const* values,
+                                 PyObject* const* buffer, c10::IntArrayRef shape,
+                                 c10::ScalarType dtype, const c10::TensorImpl& on_device_of) {
+  if (buffer == nullptr) return new_output(shape, dtype, on_device_of.device());
+  const c10::TensorImpl& given = *unwrap(*buffer).unsafeGetTensorImpl();
+  const auto& extents = given.*Fields::kExtents;
+  bool fits =
+      given.dtype() == dtype && Fields::is_row_major(given) && extents.size() == shape.size();
+  for (size_t axis = 0; fits && axis < shape.size(); ++axis) {
+    fits = extents.sizes_data()[axis] == shape[axis];
+  }
+  for (PyObject* const* other = values; other != buffer; ++other) {
+    for_each_tensor(*other, [&](const at::Tensor& tensor) DLX_INLINE_LAMBDA {
+      fits &= !may_overlap(given, *tensor.unsafeGetTensorImpl());
+    });
+  }
+  if (DLX_UNLIKELY(!fits)) check_buffers_in_python(signature, values);
+  return py::Ref::share(*buffer);
+}
+
 PyObject* first_tensor(const Signature& signature, PyObject* const* values) {
-  for (size_t at = 0; at < signature.parameters.size(); ++at) {
+  for (size_t at = 0; at < signature.first_buffer; ++at) {
     const bool is_list = PyList_CheckExact(values[at]);
     PyObject* const* items = is_list ? PySequence_Fast_ITEMS(values[at]) : &values[at];
     for (Py_ssize_t item = 0; item < (is_list ? PyList_GET_SIZE(values[at]) : 1); ++item) {
@@ -54,6 +101,18 @@ bool read_shape(PyObject* value, c10::SmallVectorImpl<int64_t>& shape) {
 
 }  // namespace
 
+DLX_INLINE PyObject* const* find_buffers(const Signature& signature, PyObject* const* values) {
+  const size_t count = signature.parameters.size() - signature.first_buffer;
+  PyObject* const* first = values + signature.first_buffer;
+  const auto missing = static_cast<size_t>(std::count(first, first + count, Py_None));
+  if (missing == count) return nullptr;
+  if (DLX_UNLIKELY(missing != 0)) {
+    check_buffers_in_python(signature, values);
+    dlx::fail(dlx::ErrorKind::kType, "pass all buffers or none");
+  }
+  return first;
+}
+
 std::optional<c10::ScalarType> as_dtype(PyObject* value) {
   if (!THPDtype_Check(value)) return std::nullopt;
   return reinterpret_cast<THPDtype*>(value)->scalar_type;
@@ -64,24 +123,27 @@ Output::Output(const Reader& description)
       like_(description.optional("like") != nullptr ? description.number("like") : -1),
       has_shape_(description.optional("shape") != nullptr),
       dtype_(as_dtype(description.object("dtype"))),
+      dtype_from_(description.optional("dtype_from") != nullptr ? description.number("dtype_from")
+                                                                : -1),
       describe_(description.optional("describe")),
       make_(description.object("make")) {}
 
 // The usual results of the function are read here. Python has the word on any other.
-DLX_NOINLINE py::Ref Output::allocate_described(const Signature& signature,
-                                                PyObject* const* values) const {
+DLX_NOINLINE py::Ref Output::obtain_described(const Signature& signature, PyObject* const* values,
+                                              PyObject* const* buffer) const {
   // Take the first tensor before calling the user's function, which may change a list of them.
   const py::Ref first = py::Ref::share(first_tensor(signature, values));
-  const py::Ref described =
-      py::checked(PyObject_Vectorcall(describe_, values, signature.positional, signature.keywords));
+  const py::Ref described = py::checked(
+      PyObject_Vectorcall(describe_, values, signature.positional, signature.own_keywords));
   PyObject* sizes = described.get();
   const at::Tensor& like = unwrap(first.get());
   if (is_tensor(sizes)) {
     // Read the sizes here only if the tensor is an argument, since those are known to be plain.
-    for (size_t at = 0; at < signature.parameters.size(); ++at) {
+    for (size_t at = 0; at < signature.first_buffer; ++at) {
       if (values[at] != sizes) continue;
       const at::Tensor& model = unwrap(sizes);
-      return new_output(model.sizes(), model.scalar_type(), model.device());
+      return obtain_output(signature, values, buffer, model.sizes(), model.scalar_type(),
+                           *model.unsafeGetTensorImpl());
     }
   }
   c10::ScalarType dtype = like.scalar_type();
@@ -93,14 +155,18 @@ DLX_NOINLINE py::Ref Output::allocate_described(const Signature& signature,
   }
   c10::SmallVector<int64_t, 8> shape;
   if (!c10::isQIntType(dtype) && read_shape(sizes, shape)) {
-    return new_output(shape, dtype, like.device());
+    return obtain_output(signature, values, buffer, shape, dtype, *like.unsafeGetTensorImpl());
+  }
+  if (buffer != nullptr) {
+    check_buffers_in_python(signature, values);
+    return py::Ref::share(*buffer);
   }
   return py::checked(PyObject_CallFunctionObjArgs(make_, described.get(), first.get(), nullptr));
 }
 
-DLX_INLINE py::Ref Output::allocate(const Signature& signature, PyObject* const* values,
-                                    const int64_t*& shapes) const {
-  if (describe_ != nullptr) return allocate_described(signature, values);
+DLX_INLINE py::Ref Output::obtain(const Signature& signature, PyObject* const* values,
+                                  const int64_t*& shapes, PyObject* const* buffer) const {
+  if (describe_ != nullptr) return obtain_described(signature, values, buffer);
   const c10::TensorImpl& like =
       *unwrap(like_ >= 0 ? values[like_] : first_tensor(signature, values)).unsafeGetTensorImpl();
   c10::IntArrayRef shape = (like.*Fields::kExtents).sizes_arrayref();
@@ -109,8 +175,15 @@ DLX_INLINE py::Ref Output::allocate(const Signature& signature, PyObject* const*
     shape = {shapes + 1, static_cast<size_t>(*shapes)};
     shapes = shape.end();
   }
-  return new_output(shape, dtype_ ? *dtype_ : c10::typeMetaToScalarType(like.dtype()),
-                    like.device());
+  std::optional<c10::ScalarType> dtype = dtype_;
+  if (DLX_UNLIKELY(dtype_from_ >= 0)) {
+    dtype = as_dtype(values[dtype_from_]);
+    if (dtype && c10::isQIntType(*dtype)) {
+      dlx::fail(dlx::ErrorKind::kValue, "an output cannot be quantized; use an integer dtype");
+    }
+  }
+  return obtain_output(signature, values, buffer, shape,
+                       dtype ? *dtype : c10::typeMetaToScalarType(like.dtype()), like);
 }
 
 }  // namespace torch_dlpack_ext::op

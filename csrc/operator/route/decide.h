@@ -188,12 +188,6 @@ class Decider {
     return {Way::kDirect};
   }
 
-  // Asking each tensor for its tangent takes a lock, so this comes first.
-  static bool is_in_dual_level() {
-    PyObject* level = PyDict_GetItem(TorchNames::forward_ad_globals, TorchNames::dual_level_name);
-    return level == nullptr || PyLong_AsLong(level) != -1;
-  }
-
   DLX_NOINLINE int find_tangent() const {
     bool found = false;
     for (int at = 0; at < at_; ++at) {

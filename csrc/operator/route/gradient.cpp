@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "../kernel/results.h"
@@ -41,11 +42,24 @@ py::Ref registered_function(const Recorder& recorder, PyObject* key) {
   return py::Ref::share(function == Py_None ? nullptr : function);
 }
 
-// An autograd.Function can mark such a tensor as dirty. Views and leaves need gradient.py.
-bool can_be_marked_dirty(PyObject* value) {
+// Whether an autograd.Function can do all that the write needs. Views and leaves that get a
+// history need mutation.py, and so does a buffer that has one though it should not.
+bool is_plain_write(PyObject* value, bool is_recorded) {
   if (value == Py_None) return true;
   const at::Tensor& tensor = unwrap(value);
+  if (!is_recorded) return !tensor.requires_grad() || tensor.is_leaf();
   return !tensor.is_view() && !(tensor.requires_grad() && tensor.is_leaf());
+}
+
+template <class Item>
+bool contains(c10::ArrayRef<Item> items, Item item) {
+  return std::find(items.begin(), items.end(), item) != items.end();
+}
+
+// Empty for anything but a tuple.
+c10::ArrayRef<PyObject*> items_of(PyObject* tuple) {
+  if (!PyTuple_Check(tuple)) return {};
+  return {&PyTuple_GET_ITEM(tuple, 0), static_cast<size_t>(PyTuple_GET_SIZE(tuple))};
 }
 
 Call& take_awaiting_call() {
@@ -74,6 +88,11 @@ py::Ref run_kernel_on_copies_of_lists(Call& call) {
   return run_kernel_of(call);
 }
 
+PyObject* dirty_tensors_name() {
+  static PyObject* const name = py::intern("dirty_tensors");
+  return name;
+}
+
 void set_attribute(PyObject* object, PyObject* name, const py::Ref& value) {
   if (PyObject_SetAttr(object, name, value.get()) != 0) throw py::PythonError();
 }
@@ -98,32 +117,51 @@ void set_up_context(const Call& call, PyObject* setup, PyObject* context, PyObje
   set_attribute(context, needs_name, needs);
 }
 
-// The Function's outputs: the results, and then the mutated arguments.
-py::Ref mark_mutated(const Call& call, PyObject* context, PyObject* result) {
+// Whether setup_context has saved only arguments and results, and of the mutated memory only the
+// arguments that it has marked as dirty. saved.py deals with anything else.
+bool has_saved_plainly(const Call& call, PyObject* context, c10::ArrayRef<PyObject*> results) {
   static PyObject* const to_save = py::intern("to_save");
-  static PyObject* const dirty_tensors = py::intern("dirty_tensors");
-  const Signature& signature = call.route.signature;
-  c10::SmallVector<PyObject*, 8> outputs;
-  c10::SmallVector<PyObject*, 8> dirty;
-  for (size_t at = 0; at < signature.results.size(); ++at) {
-    outputs.push_back(signature.results.size() == 1 ? result : PyTuple_GET_ITEM(result, at));
-  }
+  const c10::ArrayRef<PyObject*> arguments(call.values, call.route.signature.parameters.size());
+  const auto is_known = [&](PyObject* each) {
+    return !is_tensor(each) || contains(arguments, each) || contains(results, each);
+  };
   const py::Ref saved = py::checked(PyObject_GetAttr(context, to_save));
-  for (const size_t at : signature.mutated) {
-    outputs.push_back(call.values[at]);
-    if (call.values[at] == Py_None) continue;
-    dirty.push_back(call.values[at]);
-    if (PyTuple_Check(saved.get()) &&
-        has_alias(
-            call.values[at],
-            {&PyTuple_GET_ITEM(saved.get(), 0), static_cast<size_t>(PyTuple_GET_SIZE(saved.get()))},
-            Aliases::kNoCommonStorage)) {
-      py::checked(
-          PyObject_CallOneArg(recorder_of(call).refuse_overwritten, signature.parameters[at].name));
+  const py::Ref marked = py::checked(PyObject_GetAttr(context, dirty_tensors_name()));
+  for (PyObject* each : items_of(saved.get())) {
+    if (!is_known(each)) return false;
+    if (contains(items_of(marked.get()), each)) continue;
+    for (const size_t at : call.route.signature.mutated) {
+      if (has_alias(call.values[at], each, Aliases::kNoCommonStorage)) return false;
     }
   }
-  set_attribute(context, dirty_tensors, tuple_of(dirty.data(), dirty.size()));
-  return tuple_of(outputs.data(), outputs.size());
+  const py::Ref attributes = py::checked(PyObject_GenericGetDict(context, nullptr));
+  PyObject* attribute = nullptr;
+  for (Py_ssize_t at = 0; PyDict_Next(attributes.get(), &at, nullptr, &attribute) != 0;) {
+    if (!is_known(attribute)) return false;
+  }
+  return true;
+}
+
+// The Function's outputs: the results, and then the mutated arguments that get a history.
+py::Ref mark_mutated(const Call& call, PyObject* context, const py::Ref& result, bool is_set_up) {
+  const Signature& signature = call.route.signature;
+  c10::SmallVector<PyObject*, 8> outputs;
+  for (size_t at = 0; at < signature.results.size(); ++at) {
+    outputs.push_back(signature.results.size() == 1 ? result.get()
+                                                    : PyTuple_GET_ITEM(result.get(), at));
+  }
+  if (is_set_up && !has_saved_plainly(call, context, outputs)) {
+    const py::Ref values = tuple_of(call.values, signature.parameters.size());
+    py::checked(PyObject_CallFunctionObjArgs(recorder_of(call).check_saved, context, values.get(),
+                                             result.get(), nullptr));
+  }
+  c10::SmallVector<PyObject*, 8> dirty;
+  for (const size_t at : signature.recorded) {
+    outputs.push_back(call.values[at]);
+    if (call.values[at] != Py_None) dirty.push_back(call.values[at]);
+  }
+  set_attribute(context, dirty_tensors_name(), tuple_of(dirty.data(), dirty.size()));
+  return signature.recorded.empty() ? result : tuple_of(outputs.data(), outputs.size());
 }
 
 }  // namespace
@@ -136,17 +174,20 @@ py::Ref run_with_gradient(Call& call) {
   const py::Ref inputs = tuple_of(call.values, passed);
   bool is_native =
       recorder.apply != nullptr &&
-      (signature.mutated.empty() || registered_function(recorder, recorder.backward_key));
+      (signature.recorded.empty() || registered_function(recorder, recorder.backward_key));
   for (const size_t at : signature.mutated) {
-    is_native = is_native && can_be_marked_dirty(call.values[at]);
+    is_native =
+        is_native && is_plain_write(call.values[at], contains<size_t>(signature.recorded, at));
   }
+  if (is_native && signature.results.empty() && signature.recorded.empty())
+    return run_kernel_of(call);
   const Assigned awaiting(call.stack.awaiting_forward, &call);
   if (!is_native) {
     return py::checked(PyObject_CallFunctionObjArgs(recorder.record, inputs.get(),
                                                     keyword_arguments(call).get(), nullptr));
   }
   py::Ref outputs = py::checked(PyObject_Call(recorder.apply, inputs.get(), nullptr));
-  if (signature.mutated.empty()) return outputs;
+  if (signature.recorded.empty()) return outputs;
   const auto count = static_cast<Py_ssize_t>(signature.results.size());
   if (count < 2) return py::Ref::share(count == 0 ? Py_None : PyTuple_GET_ITEM(outputs.get(), 0));
   return py::checked(PyTuple_GetSlice(outputs.get(), 0, count));
@@ -159,11 +200,10 @@ py::Ref run_forward(PyObject* context) {
   const Excluded unrecorded(call.thread, c10::autograd_dispatch_keyset);
   py::Ref result = run_kernel_on_copies_of_lists(call);
   const Recorder& recorder = recorder_of(call);
-  if (const py::Ref setup = registered_function(recorder, recorder.setup_key)) {
-    set_up_context(call, setup.get(), context, result.get());
-  }
+  const py::Ref setup = registered_function(recorder, recorder.setup_key);
+  if (setup) set_up_context(call, setup.get(), context, result.get());
   if (call.route.signature.mutated.empty()) return result;
-  return mark_mutated(call, context, result.get());
+  return mark_mutated(call, context, result, static_cast<bool>(setup));
 }
 
 }  // namespace torch_dlpack_ext::op

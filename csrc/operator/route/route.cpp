@@ -25,7 +25,7 @@ Rules::Rules(const Reader& description)
 Recorder::Recorder(const Reader& description)
     : apply(description.optional("apply")),
       record(description.object("record")),
-      refuse_overwritten(description.object("refuse_overwritten")),
+      check_saved(description.object("check_saved")),
       state(description.object("state")),
       backward_key(description.object("backward_key")),
       setup_key(description.object("setup_key")) {}

@@ -34,10 +34,10 @@ struct Rules {
 struct Recorder {
   explicit Recorder(const Reader& description);
 
-  PyObject* apply;   // of an autograd.Function whose forward is ours; NULL where there is none
-  PyObject* record;  // serves every call
-  PyObject* refuse_overwritten;
-  PyObject* state;  // a dict that holds the next two
+  PyObject* apply;        // of an autograd.Function whose forward is ours; NULL where there is none
+  PyObject* record;       // serves every call
+  PyObject* check_saved;  // takes the context, the arguments and the result
+  PyObject* state;        // a dict that holds the next two
   PyObject* backward_key;
   PyObject* setup_key;
 };

@@ -6,22 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from .. import torch_internals
 from ..routes.spec import CUSTOM_OP_RULES
 from ..schema.signature import Signature, tensors_in
 from ..torch_internals import names
-from .gradient import Recorder
-
-
-def _has_tangent(tensor: torch.Tensor) -> bool:
-    if tensor.layout is not torch.strided or tensor.is_inference():
-        return False
-    # The caller may have excluded these keys, which reading a tangent needs.
-    keys, exclude = names().key, names().set_excluded
-    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
-        return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+from .gradient import JVP_KEY, Recorder
+from .transforms import any_has_tangent
 
 
 class AutogradKernel:
@@ -39,13 +29,11 @@ class AutogradKernel:
 
         tensors = tensors_in(*args, *kwargs.values())
         with internals.without_overrides():
-            if torch_internals.is_in_dual_level() and any(map(_has_tangent, tensors)):
-                raise NotImplementedError(
-                    f"{name} got a tensor with a forward-mode tangent, which it would drop; "
-                    "wrap it in a torch.autograd.Function that has a jvp, or pass detach()"
-                )
+            has_tangent = any_has_tangent(tensors)
+            if has_tangent:
+                self._check_tangents(args)
             needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        if needs_gradient:
+        if needs_gradient or has_tangent:
             if tensors_in(*kwargs.values()):
                 raise RuntimeError(
                     f"{name} has out= arguments, so it has no gradient, but an argument requires "
@@ -55,7 +43,24 @@ class AutogradKernel:
             copies = [each.copy() if type(each) is list else each for each in args]
             return self.recorder.record_run(lambda: run(copies), args, kwargs)
         with internals.below_autograd():
-            return torch.no_grad()(run)() if CUSTOM_OP_RULES.runs_without_grad_mode else run()
+            # The next level of a transform may still need a gradient.
+            if CUSTOM_OP_RULES.runs_without_grad_mode and not internals.is_transforming():
+                return torch.no_grad()(run)()
+            return run()
+
+    def _check_tangents(self, args: tuple[Any, ...]) -> None:
+        signature = self._signature
+        written = tensors_in(*(args[at] for at in signature.mutated if at < len(args)))
+        if signature.recorded or any_has_tangent(written):
+            remedy = "define the operator with `outputs` and call its register_jvp"
+        elif self.recorder.state.get(JVP_KEY) is None:
+            remedy = "give it a formula with register_jvp"
+        else:
+            return
+        raise NotImplementedError(
+            f"{signature.name} got a tensor with a forward-mode tangent, which it would drop; "
+            f"{remedy}, or pass detach()"
+        )
 
 
 class VersionKernel:

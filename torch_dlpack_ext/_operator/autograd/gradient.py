@@ -9,79 +9,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from .. import torch_internals
 from ..native import native
-from ..schema.signature import Signature, tensors_in
+from ..schema.signature import Signature
 from ..torch_internals import BACKWARD_KEY, SETUP_KEY, names
+from . import mutation, no_formula, saved, transforms
+from .lists import Lengths, flatten, regroup
 
-# For each value: the length of a list of tensors, or None for anything else.
-Lengths = tuple[int | None, ...]
-
-
-def _flatten(values: Iterable[Any], are_lists: Iterable[bool]) -> tuple[list[Any], Lengths]:
-    flat: list[Any] = []
-    lengths = []
-    for value, is_list in zip(values, are_lists, strict=False):
-        lengths.append(len(value) if is_list and value is not None else None)
-        flat += [value] if lengths[-1] is None else value
-    return flat, tuple(lengths)
-
-
-def _regroup(flat: Sequence[Any], lengths: Lengths) -> tuple[Any, ...]:
-    values, start = [], 0
-    for length in lengths:
-        values.append(flat[start] if length is None else [*flat[start : start + length]])
-        start += 1 if length is None else length
-    return tuple(values)
-
-
-def _refuse_backward(name: str, *_: object) -> NoReturn:
-    raise RuntimeError(
-        f"backward reached {name}, but no autograd formula was registered for it; "
-        "add one with register_autograd, or call the operator under torch.no_grad()"
-    )
-
-
-@functools.cache
-def traceable_refusal() -> Any:
-    """A compiler traces the backward along with the forward, which must not fail.
-
-    A compiled backward also runs for results that the loss does not use. Their gradient is zero,
-    and so is its image under any formula.
-    """
-
-    def refuse(gradients: list[torch.Tensor], name: str) -> torch.Tensor:
-        if any(each.any() for each in gradients):
-            _refuse_backward(name)
-        return gradients[0].new_zeros(())
-
-    name = "_torch_dlpack_ext::refuse_gradient"
-    tags = [getattr(torch.Tag, "cudagraph_unsafe", torch.Tag.pt2_compliant_tag)]
-    torch.library.define(name, "(Tensor[] gradients, str name) -> Tensor", tags=tags)
-    torch.library.impl(name, "default", refuse)
-    torch.library.register_fake(name, lambda gradients, name: gradients[0].new_empty(()))
-    return torch.ops._torch_dlpack_ext.refuse_gradient.default
-
-
-def _aliases_as_outputs(context: Any, targets: list[Any]) -> list[Any]:
-    """They stand in for the mutated tensors, so the user's marks on those must move to them."""
-    aliases = [None if each is None else each.detach() for each in targets]
-    alias_of = dict(zip(map(id, targets), aliases, strict=True))
-    if marked := context.non_differentiable:
-        context.mark_non_differentiable(*(alias_of.get(id(each), each) for each in marked))
-    if marked := context.dirty_tensors:
-        context.mark_dirty(*(each for each in marked if id(each) not in alias_of))
-    return aliases
-
-
-def _storages_of(*values: Any) -> list[Any]:
-    return [each.untyped_storage() for each in tensors_in(*values) if each.layout == torch.strided]
+JVP_KEY = "_jvp_fn"  # beside torch's two fields
 
 
 @dataclasses.dataclass
@@ -91,9 +31,7 @@ class _Step:
     run: Callable[[], Any]
     values: list[Any]
     inputs: Lengths
-    targets: list[torch.Tensor | None]
-    """For each mutated tensor, the one whose history the node becomes."""
-    target_lengths: Lengths
+    mutation: mutation.Mutation
     result: Any = None
     result_lengths: Lengths = ()
 
@@ -102,50 +40,50 @@ class Recorder:
     backward_key, setup_key = BACKWARD_KEY, SETUP_KEY
 
     def __init__(self, signature: Signature, state: dict[str, Any]) -> None:
-        """`state` holds the user's two functions, which may change at any time."""
+        """`state` holds the user's functions, which may change at any time."""
         self.state, self._signature = state, signature
+        self.check_saved = functools.partial(saved.check_saved, signature)
         self._input_lists = [each.type.is_tensor_list for each in signature.parameters]
         self._result_lists = [each.is_tensor_list for each in signature.results]
         # Compiled autograd takes a function for a backward, but not a bound method.
-        self._general = self._function_class(self._forward, lambda *args: self._backward(*args))
+        self._general = self._function_class(
+            forward=self._forward, backward=lambda *args: self._backward(*args), jvp=self._jvp
+        )
         self._native, self._simple, self.apply = native(), None, None
         is_simple = not any((*self._input_lists, *self._result_lists, *signature.returned))
         if self._native is not None and is_simple and not signature.has_aliased_results:
 
             def backward(context: Any, *gradients: Any) -> Any:
-                formula = self.state[BACKWARD_KEY] or _refuse_backward(signature.name)
+                formula = self.state[BACKWARD_KEY] or no_formula.refuse_backward(signature)
                 return formula(context, *gradients)
 
-            self._simple = self._function_class(self._native.forward, backward)
-            self._shorten_backward()
-            # The method that Function has in Python only serves torch.func's transforms.
-            self.apply = vars(names().function_base)["apply"].__get__(None, self._simple)
+            self._simple = self._function_class(forward=self._native.forward, backward=backward)
+            self.apply = torch_internals.apply_of(self._simple)
+        self._connect_engine()
 
-    def _shorten_backward(self) -> None:
-        """The engine then calls the formula with no Python in between."""
+    def _connect_engine(self) -> None:
+        """The engine then calls the formula of most operators with no Python in between."""
+        signature, backwards = self._signature, {self._general: self._general.backward}
         if self._native is not None and self._simple is not None:
-            refuse = functools.partial(_refuse_backward, self._signature.name)
-            method = self._native.method_from_dict(self.state, BACKWARD_KEY, refuse)
-            torch_internals.set_backward_of_nodes(self._simple, method)
+            refuse = functools.partial(no_formula.refuse_backward, signature)
+            backwards[self._simple] = self._native.method_from_dict(
+                self.state, BACKWARD_KEY, refuse
+            )
+        for function_class, backward in backwards.items():
+            checked = mutation.with_checks(signature, backward) if signature.recorded else backward
+            torch_internals.set_backward_of_nodes(function_class, checked)
 
-    def _function_class(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    def _function_class(self, **methods: Callable[..., Any]) -> Any:
         namespace, _, name = self._signature.name.partition("::")
         name = name.replace(".", "_") if "." in name else f"{name}_default"
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        members = torch_internals.settings_of_functions() | methods
+        members = torch_internals.settings_of_functions()
+        members |= {key: staticmethod(method) for key, method in methods.items()}
         return type(f"GeneratedBackwardFor_{namespace}_{name}", (torch.autograd.Function,), members)
 
     def keep_only_backward(self) -> None:
         """For an operator that has been replaced, whose graphs may still be there."""
         self.state = {BACKWARD_KEY: self.state[BACKWARD_KEY], SETUP_KEY: None}
-        self._shorten_backward()
-
-    def refuse_overwritten(self, parameter: str) -> NoReturn:
-        raise RuntimeError(
-            f"setup_context of {self._signature.name} saved {parameter!r}, which the kernel has "
-            "overwritten; save its clone() if backward needs the new values, or have the kernel "
-            "return what backward needs"
-        )
+        self._connect_engine()
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a call on the gradient route that `apply` cannot take."""
@@ -157,58 +95,17 @@ class Recorder:
     ) -> Any:
         signature = self._signature
         values = signature.bind(args, kwargs)
-        flat, inputs = _flatten(args, self._input_lists)
-        step = _Step(run, values, inputs, *self._find_targets(values))
-        outputs = self._general.apply(*flat, step)
-        first_alias = len(outputs) - len(step.targets)
-        # The memory is the same, so this copies nothing. It gives the tensor its new history by
-        # torch's own rules for views, which an autograd.Function with several outputs cannot.
+        flat, inputs = flatten(args, self._input_lists)
         with names().without_overrides():
-            for target, alias in zip(step.targets, outputs[first_alias:], strict=True):
-                if target is not None and (alias.requires_grad or target.requires_grad):
-                    target.copy_(alias)
+            written = mutation.Mutation(signature, values, self.state[BACKWARD_KEY] is not None)
+        step = _Step(transforms.for_the_next_level(run), values, inputs, written)
+        outputs = transforms.apply_at_this_level(self._general, *flat, step)
+        first_written = len(outputs) - len(written.targets)
+        with names().without_overrides():
+            written.finish(outputs[first_written:])
         if signature.returned:
             return step.result
-        return signature.as_result(_regroup(outputs[:first_alias], step.result_lengths))
-
-    def _find_targets(self, values: list[Any]) -> tuple[list[Any], Lengths]:
-        has_formula = self.state[BACKWARD_KEY] is not None
-
-        def target_of(tensor: torch.Tensor, at: int) -> torch.Tensor | None:
-            base = torch_internals.base_of(tensor)
-            if not (tensor.requires_grad and (tensor.is_leaf or base.is_leaf)):
-                if has_formula:
-                    return tensor
-                if not base.requires_grad and not torch_internals.can_get_history(tensor):
-                    self._warn_of_lost_gradient(at)
-                    return None
-                # Torch refuses to give some views a new history, but a forward must run.
-                return tensor if torch_internals.is_traced(tensor) else base
-            others = tensors_in(*values[:at], *values[at + 1 :])
-            if has_formula or any(each.requires_grad for each in others):
-                raise RuntimeError(
-                    f"{self._signature.name} would write to {self._signature.parameters[at].name!r}"
-                    ", a leaf that requires grad or a view of one, in an in-place operation; "
-                    "pass its clone(), or call the operator under torch.no_grad()"
-                )
-            return None  # as an optimiser's step
-
-        targets: list[Any] = []
-        lengths: Lengths = ()
-        with names().without_overrides():
-            for at in self._signature.mutated:
-                flat, length = _flatten([values[at]], [self._input_lists[at]])
-                targets += [None if each is None else target_of(each, at) for each in flat]
-                lengths += length
-        return targets, lengths
-
-    def _warn_of_lost_gradient(self, at: int) -> None:
-        warnings.warn(
-            f"{self._signature.name} writes to {self._signature.parameters[at].name!r}, to which "
-            "torch cannot give a history, so no gradient flows through that write; pass a tensor "
-            "or a plain slice of one, or call the operator under torch.no_grad()",
-            stacklevel=1,
-        )
+        return signature.as_result(regroup(outputs[:first_written], step.result_lengths))
 
     def _forward(self, context: Any, *inputs: Any) -> tuple[Any, ...]:
         step, signature = inputs[-1], self._signature
@@ -218,59 +115,54 @@ class Recorder:
                 args, kwargs = signature.split(step.values)
                 keywords = {"keyword_only_inputs": kwargs} if kwargs else {}
                 setup(ctx=context, inputs=args, output=step.result, **keywords)
+        if signature.mutated:
+            self.check_saved(context, step.values, step.result)
         results = () if signature.returned else signature.as_tuple(step.result)
-        flat, step.result_lengths = _flatten(results, self._result_lists)
-        context._lengths = step.inputs, step.result_lengths + step.target_lengths
+        flat, step.result_lengths = flatten(results, self._result_lists)
+        context._lengths = step.inputs, step.result_lengths + step.mutation.lengths
         with names().without_overrides():
-            self._check_saved(context, step.values)
             if self.state[BACKWARD_KEY] is None:
-                context._traced_inputs = [
-                    (each.shape, each.dtype, each.device)
-                    if needs_grad and torch_internals.is_traced(each)
-                    else None
-                    for each, needs_grad in zip(inputs, context.needs_input_grad, strict=True)
-                ]
-            return *flat, *_aliases_as_outputs(context, step.targets)
-
-    def _check_saved(self, context: Any, values: list[Any]) -> None:
-        saved = _storages_of(context.to_save) if self._signature.mutated else []
-        storages = {id(each): each for each in saved}
-        for at in self._signature.mutated if storages else ():
-            if any(id(each) in storages for each in _storages_of(values[at])):
-                self.refuse_overwritten(self._signature.parameters[at].name)
+                no_formula.note_traced_inputs(context, inputs)
+            return *flat, *(step.mutation.make_outputs(context) if signature.mutated else ())
 
     def _backward(self, context: Any, *gradients: Any) -> tuple[Any, ...]:
         formula, (inputs, outputs) = self.state[BACKWARD_KEY], context._lengths
         if formula is None:
-            return self._backward_without_formula(context._traced_inputs, gradients)
-        needs = _regroup(context.needs_input_grad, inputs)
+            return no_formula.backward(self._signature, context, gradients)
+        needs = regroup(context.needs_input_grad, inputs)
         with torch_internals.showing_needs(context, needs):
-            result = formula(context, *_regroup(gradients, outputs))
+            result = formula(context, *regroup(gradients, outputs))
+        return *self._spread(result, inputs, "backward"), None
+
+    def _jvp(self, context: Any, *tangents: Any) -> tuple[Any, ...]:
+        inputs, outputs = context._lengths
+        defaulted = [None] * (self._signature.positional - len(inputs))
+        given = [*regroup(tangents, inputs), *defaulted]
+        result = transforms.run_jvp(self.state[JVP_KEY], context, given)
+        return tuple(self._spread(() if result is None and not outputs else result, outputs, "jvp"))
+
+    def _spread(self, result: Any, lengths: Lengths, formula: str) -> list[Any]:
+        """A formula's result as one value for each tensor, also those in lists."""
         returned = result if isinstance(result, tuple) else (result,)
         flat: list[Any] = []
-        for gradient, length in zip(returned, inputs, strict=False):
+        for value, length in zip(returned, lengths, strict=False):
             if length is None:
                 # Torch takes an empty list of numbers for one of tensors, and wants one back.
-                flat.append(None if isinstance(gradient, list) and not gradient else gradient)
-            elif gradient is None:
+                flat.append(None if isinstance(value, list) and not value else value)
+            elif value is None:
                 flat += [None] * length
-            elif isinstance(gradient, list | tuple) and len(gradient) == length:
-                flat += gradient
+            elif isinstance(value, list | tuple) and len(value) == length:
+                flat += value
             else:
-                self._refuse_gradients(f"no list of {length} gradients for a list of tensors")
-        # The formula may also have a None for each argument that was left at its default.
-        if len(returned) < len(inputs) or any(g is not None for g in returned[len(inputs) :]):
-            self._refuse_gradients(f"{len(returned)} gradients for {len(inputs)} arguments")
-        return *flat, None
+                self._refuse_result(formula, f"no list of {length} gradients for a list of tensors")
+        # A backward may also have a None for each argument that was left at its default.
+        if len(returned) < len(lengths) or any(it is not None for it in returned[len(lengths) :]):
+            self._refuse_result(formula, f"{len(returned)} gradients in place of {len(lengths)}")
+        return flat
 
-    def _refuse_gradients(self, what: str) -> NoReturn:
+    def _refuse_result(self, formula: str, what: str) -> NoReturn:
+        each = "positional argument" if formula == "backward" else "result"
         raise RuntimeError(
-            f"the backward of {self._signature.name} returned {what}; "
-            "return one for each positional argument, and None where it has none"
+            f"the {formula} of {self._signature.name} returned {what}; "
+            f"return one for each {each}, and None where it has none"
         )
-
-    def _backward_without_formula(self, inputs: list[Any], gradients: Any) -> tuple[Any, ...]:
-        if not any(inputs):
-            _refuse_backward(self._signature.name)
-        zero = traceable_refusal()(tensors_in(gradients), self._signature.name)
-        return tuple(each and zero.to(each[2], each[1]).expand(each[0]) for each in inputs)

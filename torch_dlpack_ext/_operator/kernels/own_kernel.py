@@ -131,12 +131,18 @@ class OwnKernel(Kernel):
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the dispatcher calls."""
-        signature, allocated = self.signature, []
-        positional: Any = args
+        return self.run(args, kwargs)
+
+    def run(
+        self, args: Sequence[Any], kwargs: dict[str, Any], buffers: Sequence[torch.Tensor] = ()
+    ) -> Any:
+        """The caller has checked `buffers`, which take the place of the outputs."""
+        signature, allocated = self.signature, buffers
+        positional = args
         keywords: dict[str, Any] = {}
         if self.outputs or self.shapes or len(args) != len(signature.parameters):
             values = signature.bind(args, kwargs)
-            allocated = self._declaration.outputs.allocate(values)
+            allocated = buffers or self._declaration.outputs.allocate(values)
             outputs = {each.position: t for each, t in zip(self.outputs, allocated, strict=True)}
             positional, keywords = self.convention.arrange(values, outputs, len(args), kwargs)
         try:
@@ -153,8 +159,10 @@ class OwnKernel(Kernel):
         else:
             result = self.check_result(result)
         # Torch's own check compares storages, of which one piece of memory can have several.
-        if self._shares_memory and self._shares_memory(
-            tensors_in(*signature.as_tuple(result)), tensors_in(*args)
+        if (
+            self._shares_memory
+            and not buffers
+            and self._shares_memory(tensors_in(*signature.as_tuple(result)), tensors_in(*args))
         ):
             self.refuse_alias()
         return result

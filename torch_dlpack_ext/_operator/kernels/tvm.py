@@ -84,6 +84,23 @@ def _abi(relay_address: int) -> Abi:
     return Abi(relay, array, array.__chandle__(), symbols, _packed_dtypes())
 
 
+def array_reader(value: object) -> tuple[Any, ...] | None:
+    """For a tvm_ffi.Array: its class, and the addresses of the functions for its size and items."""
+    tvm_ffi = sys.modules.get("tvm_ffi")
+    if tvm_ffi is None or type(value) is not tvm_ffi.Array:
+        return None
+    if _release() not in KNOWN_RELEASES:
+        return tvm_ffi.Array, 0, 0
+    return tvm_ffi.Array, *(each.__chandle__() for each in _array_functions())
+
+
+@functools.cache
+def _array_functions() -> list[Any]:
+    import tvm_ffi
+
+    return [tvm_ffi.get_global_func(name) for name in ("ffi.ArraySize", "ffi.ArrayGetItem")]
+
+
 def _to_torch(value: Any) -> Any:
     import tvm_ffi
 

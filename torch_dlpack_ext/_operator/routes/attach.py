@@ -39,11 +39,14 @@ def _library() -> Operators:
     return module
 
 
-def find_overload(name: str) -> Any:
+def find_packet(name: str) -> Any:
     """From "namespace::name" or "namespace::name.overload"."""
     namespace, _, rest = name.partition("::")
-    packet, _, overload = rest.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    return getattr(getattr(torch.ops, namespace), rest.partition(".")[0])
+
+
+def find_overload(name: str) -> Any:
+    return getattr(find_packet(name), name.partition(".")[2] or "default")
 
 
 def overloads_of(operator: Any) -> list[Any]:
@@ -89,8 +92,8 @@ def _update_classes() -> None:
             delattr(cls, ROUTE)
 
 
-def _call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return find_overload(name)(*args, **kwargs)
+def _call_by_name(name: str, as_packet: bool, /, *args: Any, **kwargs: Any) -> Any:
+    return (find_packet if as_packet else find_overload)(name)(*args, **kwargs)
 
 
 def _forget_deleted() -> None:
@@ -168,8 +171,8 @@ class Attachment:
                 # Torch's own call of a deleted operator reads freed memory. A compiled graph may
                 # hold this one, and gets whatever has the name now.
                 successor = functools.partial(_call_by_name, self.spec.signature.name)
-                for each in (self.overload, self.overload.overloadpacket):
-                    vars(each)[ROUTE] = successor
+                vars(self.overload)[ROUTE] = functools.partial(successor, False)
+                vars(self.overload.overloadpacket)[ROUTE] = functools.partial(successor, True)
             else:
                 _update_classes()
 

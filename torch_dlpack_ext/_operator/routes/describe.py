@@ -15,7 +15,7 @@ from ..autograd.gradient import Recorder
 from ..kernels.kernel import Aliases, Kernel
 from ..schema.signature import Signature
 from ..torch_internals import names
-from .spec import CUSTOM_OP_RULES, Assumption, Lane, Rules
+from .spec import BUFFER_RULES, CUSTOM_OP_RULES, Assumption, FillsBuffers, Lane, Rules
 
 # A Python kernel and whether it takes the dispatch keys; None for an entry that passes the call
 # on; False for anything else.
@@ -64,6 +64,10 @@ class Spec:
             lane = dataclasses.replace(lane, obstacle="it has no Python kernel")
         elif backend[1] or select is not None:
             lane = dataclasses.replace(lane, obstacle="one of its kernels works with dispatch keys")
+        elif isinstance(owner := _owner_of(backend[0]), FillsBuffers):
+            own = owner.kernel_for(device_type)
+            usable = own if own and not own.obstacle and not versions else None
+            lane = Lane(BUFFER_RULES, usable, None if usable else "it has no kernel of ours")
         else:
             kernel, assumptions = self._read_backend(backend[0])
             if rules.runs_without_grad_mode and kernel.aliases is Aliases.ALLOWED:

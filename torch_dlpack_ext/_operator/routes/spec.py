@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -38,6 +39,17 @@ CUSTOM_OP_RULES = Rules(
     bumps_inference_tensors=torch_release() < (2, 5),
     hides_inner_writes=torch_release() < (2, 13),
 )
+
+
+# Those of an operator's overload `.out` and of its helper, which have no gradient.
+BUFFER_RULES = Rules(runs_below_autograd=True, bumps_versions=True)
+
+
+class FillsBuffers(abc.ABC):
+    """The owner of the functions that are registered for those two."""
+
+    @abc.abstractmethod
+    def kernel_for(self, device_type: str) -> Kernel | None: ...
 
 
 class Assumption(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from .. import torch_internals
 from .outputs import Like, Outputs
 from .shapes import Shapes, read_shapes
-from .signature import Signature
+from .signature import Parameter, Signature
 
 _TOKEN = re.compile(r""" "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | . """, re.VERBOSE | re.DOTALL)
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
@@ -44,6 +44,17 @@ def infer(function: Callable[..., Any], mutates_args: Any, tags: Any) -> tuple[s
     return schema, defaults
 
 
+def _spell_arguments(texts: list[tuple[bool, str]]) -> str:
+    """From each parameter's text, with whether it is keyword-only."""
+    keywords = [text for by_keyword, text in texts if by_keyword]
+    positional = [text for by_keyword, text in texts if not by_keyword]
+    return f"({', '.join([*positional, '*', *keywords] if keywords else positional)})"
+
+
+def _texts_of(signature: Signature, schema: str) -> list[tuple[Parameter, str]]:
+    return [*zip(signature.parameters, _parameter_texts(schema), strict=True)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Declaration:
     kernel: Signature
@@ -62,9 +73,12 @@ class Declaration:
         defaults: Mapping[str, Any],
         outputs: Mapping[str, Like],
         shapes: Mapping[str, str] | None = None,
+        non_differentiable: Collection[str] = (),
     ) -> Declaration:
         def parse(text: str) -> Signature:
-            return Signature(name, torch.parse_schema(f"kernel{text}"), defaults)
+            return Signature(
+                name, torch.parse_schema(f"kernel{text}"), defaults, non_differentiable
+            )
 
         kernel = signature = parse(schema)
         if outputs:
@@ -72,15 +86,34 @@ class Declaration:
                 raise ValueError(
                     f"{schema} returns a result; with `outputs`, make the kernel return None"
                 )
-            texts = zip(kernel.parameters, _parameter_texts(schema), strict=True)
+            texts = _texts_of(kernel, schema)
             kept = [
                 (each.is_keyword_only, text) for each, text in texts if each.name not in outputs
             ]
-            keywords = [text for by_keyword, text in kept if by_keyword]
-            arguments = [text for by_keyword, text in kept if not by_keyword]
-            arguments += ["*", *keywords] if keywords else []
-            schema = f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(outputs))})"
+            schema = f"{_spell_arguments(kept)} -> ({', '.join(['Tensor'] * len(outputs))})"
             signature = parse(schema)
+        buffers = [
+            signature.parameters[at].name
+            for at in signature.mutated
+            if at not in signature.returned.values()
+        ]
+        for wanted in non_differentiable:
+            if wanted not in buffers:
+                raise ValueError(
+                    f"`non_differentiable` has {wanted!r}, but takes only arguments that {name} "
+                    f"mutates and does not return, which are {buffers}; for a result, call "
+                    "ctx.mark_non_differentiable in setup_context"
+                )
         declared = read_shapes(shapes, signature, [*outputs]) if shapes else None
         allocated = Outputs(kernel, signature, outputs, declared)
         return cls(kernel, signature, schema, allocated, declared)
+
+    def schema_with_buffers(self, *, returns_them: bool) -> str:
+        """The operator's arguments, then its outputs as keywords: optional if it returns them."""
+        types = [f"Tensor(buffer{at}!)" for at in range(len(self.outputs.given))]
+        texts = [
+            (each.is_keyword_only, text) for each, text in _texts_of(self.signature, self.schema)
+        ]
+        for kind, name in zip(types, self.outputs.given, strict=True):
+            texts.append((True, f"{kind}{'?' * returns_them} {name}"))
+        return f"{_spell_arguments(texts)} -> ({', '.join(types if returns_them else ())})"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,13 +21,20 @@ _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.qui
 _NO_ROOM = re.compile("can't allocate memory|not enough memory|out of memory")
 
 
-def _empty(shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    try:
-        return torch.empty(shape, dtype=dtype, device=device)
-    except RuntimeError as error:
-        if _NO_ROOM.search(str(error)):
-            raise OutOfMemoryError(*error.args) from error
-        raise
+class Layout(NamedTuple):
+    """That of a contiguous tensor."""
+
+    shape: Sequence[Any]
+    dtype: torch.dtype
+    device: torch.device
+
+    def allocate(self) -> torch.Tensor:
+        try:
+            return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        except RuntimeError as error:
+            if _NO_ROOM.search(str(error)):
+                raise OutOfMemoryError(*error.args) from error
+            raise
 
 
 def _is_shape(value: object) -> bool:
@@ -38,7 +45,7 @@ def _is_shape(value: object) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """It has one of `like`, `dtype` and `describe`."""
+    """It has one of `like`, `dtype`, `dtype_from` and `describe`."""
 
     name: str
     position: int
@@ -47,12 +54,17 @@ class Output:
     like: int | None = None
     """Among the operator's parameters."""
     dtype: torch.dtype | None = None
+    dtype_from: int | None = None
+    """The operator's parameter that gives the dtype."""
     describe: Callable[..., Any] | None = None
 
     def make(self, described: Any, first: torch.Tensor | None) -> torch.Tensor:
+        return self.layout_of(described, first).allocate()
+
+    def layout_of(self, described: Any, first: torch.Tensor | None) -> Layout:
         """From what `describe` may return, and the operator's first tensor."""
         if isinstance(described, torch.Tensor):
-            return _empty(described.shape, described.dtype, described.device)
+            return Layout(described.shape, described.dtype, described.device)
         shape, dtype = described, None
         is_pair = isinstance(described, list | tuple) and len(described) == 2
         if is_pair and isinstance(described[1], torch.dtype):
@@ -64,7 +76,7 @@ class Output:
                 f"the function for the output {self.name!r} returned {described!r}; return a "
                 "tensor or, where the operator has a tensor argument, a shape or (shape, dtype)"
             )
-        return _empty(shape, dtype or first.dtype, first.device)
+        return Layout(shape, dtype or first.dtype, first.device)
 
 
 def _find_tensor(signature: Signature, wanted: str, role: str) -> int:
@@ -95,6 +107,13 @@ class Outputs:
 
     def _read(self, output: Output) -> Output:
         name, like = output.name, self.given[output.name]
+        kinds = {each.name: each.type for each in self._signature.parameters}
+        if isinstance(like, str) and like in kinds and kinds[like].is_one("ScalarType"):
+            if output.shape is None:
+                raise ValueError(
+                    f"`outputs` gives {name!r} only a dtype, {like!r}; give its shape in `shapes`"
+                )
+            return dataclasses.replace(output, dtype_from=[*kinds].index(like))
         if isinstance(like, str):
             return dataclasses.replace(output, like=_find_tensor(self._signature, like, "a model"))
         if isinstance(like, torch.dtype):
@@ -117,27 +136,31 @@ class Outputs:
             )
         return dataclasses.replace(output, describe=like)
 
-    def allocate(self, values: Sequence[Any]) -> list[torch.Tensor]:
+    def layouts(self, values: Sequence[Any]) -> list[Layout]:
         """First holds the operator's arguments against the declared shapes."""
-        shapes = {}
-        if self._shapes:
-            sizes = self._shapes.match(values)
-            shapes = {it.name: sizes.shape_of(it.axes, it.name) for it in self._shapes.outputs}
-        return [self._allocate(each, shapes.get(each.name), values) for each in self.each]
+        shapes = self._shapes.of_outputs(values) if self._shapes else {}
+        return [self._layout_of(each, shapes.get(each.name), values) for each in self.each]
 
-    def _allocate(self, output: Output, shape: Any, values: Sequence[Any]) -> torch.Tensor:
-        if output.like is None:
-            first = next(iter(tensors_in(*values)), None)
+    def allocate(self, values: Sequence[Any]) -> list[torch.Tensor]:
+        return [each.allocate() for each in self.layouts(values)]
+
+    def _layout_of(self, output: Output, shape: Any, values: Sequence[Any]) -> Layout:
+        if output.like is not None:
+            like = values[output.like]
+            if like is None:
+                raise TypeError(
+                    f"{self._signature.name}(): {self.given[output.name]} is None, but is not "
+                    "optional; pass a value"
+                )
+            return Layout(like.shape if shape is None else shape, like.dtype, like.device)
+        first = next(iter(tensors_in(*values)), None)
+        if output.describe:
             args, kwargs = self._signature.split(values)
-            described = output.describe(*args, **kwargs) if output.describe else None
-            return output.make(described if output.describe else (shape, output.dtype), first)
-        like = values[output.like]
-        if like is None:
-            raise TypeError(
-                f"{self._signature.name}(): {self.given[output.name]} is None, but is not "
-                "optional; pass a value"
-            )
-        return output.make(like if shape is None else shape, like)
+            return output.layout_of(output.describe(*args, **kwargs), first)
+        dtype = output.dtype if output.dtype_from is None else values[output.dtype_from]
+        if dtype in _QUANTIZED:
+            raise ValueError(f"the output {output.name!r} cannot be {dtype}; use an integer dtype")
+        return output.layout_of(shape if dtype is None else (shape, dtype), first)
 
     def fake(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._signature.as_result(self.allocate(self._signature.bind(args, kwargs)))

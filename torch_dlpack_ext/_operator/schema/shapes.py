@@ -11,6 +11,7 @@ from .named_sizes import NamedSizes
 from .shape_text import Axis, Kind, parse_shape
 from .signature import Signature
 
+_MOST_REMEMBERED = 256
 _MOST_FORMULAS = 64  # NamedSizes::kMostFormulas in dlx/shape.h
 
 
@@ -47,6 +48,7 @@ class Shapes:
     ) -> None:
         """`owner` is the kernel's name in errors, and `names` is from parse_shape()."""
         self.owner, self.inputs, self.outputs = owner, tuple(inputs), tuple(outputs)
+        self._remembered: dict[tuple[Any, ...], dict[str, Any]] = {}
         names = names or {}
         required = [each for each in inputs if not each.is_optional]
         certain = _names_given_by(required)
@@ -93,6 +95,24 @@ class Shapes:
                 sizes.match_shape(each.axes, value.shape, each.name)
         sizes.solve()
         return sizes
+
+    def of_outputs(self, values: Sequence[Any]) -> dict[str, Any]:
+        """As match(), and gives each output's shape. A program has few sizes, so they are kept."""
+        given = [values[each.parameter] for each in self.inputs]
+        key = tuple([getattr(value, "shape", value) for value in given])
+        try:
+            return self._remembered[key]
+        except KeyError:
+            is_plain = True
+        except TypeError:  # a symbolic size has no hash
+            is_plain = False
+        sizes = self.match(values)
+        shapes = {each.name: sizes.shape_of(each.axes, each.name) for each in self.outputs}
+        if is_plain:
+            if len(self._remembered) >= _MOST_REMEMBERED:
+                self._remembered.clear()
+            self._remembered[key] = shapes
+        return shapes
 
 
 def read_shapes(given: Mapping[str, str], signature: Signature, outputs: Sequence[str]) -> Shapes:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -89,13 +89,28 @@ def _read_parameter(argument: Any, own_defaults: Mapping[str, Any]) -> Parameter
 
 
 class Signature:
-    def __init__(self, name: str, schema: Any, own_defaults: Mapping[str, Any]) -> None:
+    buffers: tuple[str, ...] = ()
+    """For `op(..., out=buffer)`: the last parameters, which stand for the operator's outputs."""
+    check_buffers: Callable[..., None] | None = None
+    """Takes a value for each parameter, and raises where the buffers do not fit."""
+
+    def __init__(
+        self,
+        name: str,
+        schema: Any,
+        own_defaults: Mapping[str, Any],
+        non_differentiable: Container[str] = (),
+    ) -> None:
         """`own_defaults` are a function's, for a schema that was inferred from it."""
         self.name = name
         self.parameters = tuple(_read_parameter(each, own_defaults) for each in schema.arguments)
         self.keywords = tuple(each.name for each in self.parameters if each.is_keyword_only)
         self.positional = len(self.parameters) - len(self.keywords)
         self.mutated = tuple(at for at, each in enumerate(self.parameters) if each.is_mutated)
+        # Those of the mutated arguments that autograd gives a history.
+        self.recorded = tuple(
+            at for at in self.mutated if self.parameters[at].name not in non_differentiable
+        )
         self.results = tuple(map(ValueType.of, schema.returns))
         aliases = [each.alias_info for each in schema.returns]
         self.has_aliased_results = any(alias is not None for alias in aliases)

@@ -1,0 +1,219 @@
+"""torch.func and forward mode, held against the same function in torch's own operators."""
+
+import pytest
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
+
+from support import needs_torch
+from support.operators import FORMS, define, leaf, unseen
+
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+X, W = leaf(3).detach(), leaf(3).detach().flip(0)
+
+
+def reference(x, w=None, *, scale=2.0):
+    return x**3 * (1 if w is None else w) * scale
+
+
+def cubing(has_jvp=True, has_rule=False):
+    """Its kernel works behind autograd's back, and its formulas call the operator itself."""
+
+    def kernel(out: Tensor, x: Tensor, w: Tensor | None = None, *, scale: float = 2.0) -> None:
+        unseen(out)[...] = reference(unseen(x), w if w is None else unseen(w), scale=scale)
+
+    def setup(ctx, inputs, keyword_only_inputs, output):
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+        ctx.scale = keyword_only_inputs["scale"]
+
+    def formula(ctx, for_x, for_w):
+        x, w = ctx.saved_tensors
+        first = 3 * operator(x, w, scale=ctx.scale) / x * for_x
+        return first, None if w is None else operator(x, for_w, scale=ctx.scale)
+
+    def rule(info, dims, *tensors, **options):
+        batched = (
+            each.expand(info.batch_size, *each.shape) if dim is None else each.movedim(dim, 0)
+            for each, dim in zip(tensors, dims, strict=True)
+        )
+        return operator(*batched, **options), 0
+
+    operator = define(kernel, mutates_args=["out"], outputs={"out": "x"})
+    operator.register_autograd(lambda ctx, g: formula(ctx, g, g), setup_context=setup)
+    if has_jvp:
+        operator.register_jvp(lambda *args: sum(it for it in formula(*args) if it is not None))
+    if has_rule:
+        operator.register_vmap(rule)
+    return operator
+
+
+def total(function):
+    return lambda *args: function(*args).sin().sum()
+
+
+def under_plain_autograd(f):
+    w = W.clone().requires_grad_()
+    return torch.autograd.grad(grad(total(lambda x: f(x, w)))(X).square().sum(), w)
+
+
+def only_the_outer_level(f):
+    return grad(lambda w: grad(lambda y: (f(X, w) * y * y).sum())(X).sum())(W)
+
+
+def partly_without_grad(f):
+    return grad(lambda x: (torch.no_grad()(f)(x, W) * f(x, W)).sum())(X)
+
+
+REVERSE = {
+    "grad": lambda f: grad(total(f), (0, 1))(X, W),
+    "without the optional": lambda f: grad(total(f))(X),
+    "keywords": lambda f: grad(total(lambda x: f(w=W, x=x, scale=3.0)))(X),
+    "vjp": lambda f: vjp(f, X, W)[1](W),
+    "jacrev": lambda f: jacrev(f, (0, 1))(X, W),
+    "nested grad": lambda f: grad(total(grad(total(f))))(X, W),
+    "jacrev of jacrev": lambda f: jacrev(jacrev(f))(X, W),
+    "per sample": lambda f: vmap(grad(total(f), 1), (1, None))(torch.stack([X, W], 1), W),
+    "grad of vmap": lambda f: grad(total(vmap(f)))(torch.stack([X, W])),
+    "under plain autograd": under_plain_autograd,
+    "only the outer level": only_the_outer_level,
+    "partly without grad": partly_without_grad,
+}
+
+
+def dual(f):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(f(forward_ad.make_dual(X, W), W)))
+
+
+FORWARD = {
+    "jvp": lambda f: jvp(f, (X, W), (W, X)),
+    "without the optional": lambda f: jvp(f, (X,), (W,)),
+    "jacfwd": lambda f: jacfwd(f, (0, 1))(X, W),
+    "hessian": lambda f: hessian(total(f), (0, 1))(X, W),
+    "jacfwd of jacfwd": lambda f: jacfwd(jacfwd(f), 1)(X, W),
+    "jacrev of jacfwd": lambda f: jacrev(jacfwd(f))(X, W),
+    "only the outer level": lambda f: jacfwd(lambda w: jacfwd(lambda y: f(X, w) * y)(X))(W),
+    "dual tensors": dual,
+}
+RULES = [False, pytest.param(True, marks=needs_torch("2.5"))]
+
+
+@pytest.mark.parametrize("has_rule", RULES)
+@pytest.mark.parametrize(
+    ("transforms", "has_jvp"), [(REVERSE, False), (FORWARD, True)], ids=["reverse", "forward"]
+)
+def test_each_transform_in_each_form_of_call(transforms, has_jvp, has_rule):
+    operator = cubing(has_jvp, has_rule)
+    for name, transform in transforms.items():
+        for form in FORMS.values():
+            found, expected = transform(form(operator)), transform(reference)
+            torch.testing.assert_close(
+                found, expected, msg=lambda text, name=name: f"{name}: {text}"
+            )
+
+
+@pytest.mark.parametrize("transform", FORWARD)
+def test_without_a_jvp_a_tangent_raises(transform):
+    with pytest.raises(NotImplementedError, match="register_jvp"):
+        FORWARD[transform](cubing(has_jvp=False))
+
+
+def test_without_a_formula_a_gradient_raises():
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        grad(total(define(lambda x: x * 2, schema="(Tensor x) -> Tensor")))(X)
+
+
+def test_lists_and_several_results():
+    def products(xs, w):
+        return [each * w for each in xs if each is not None], w.long(), 7
+
+    def setup(ctx, inputs, output):
+        saved = inputs[1], inputs[0][0], inputs[0][2]
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+
+    def backward(ctx, gradients, *_):
+        (w, x, y), (for_x, for_y) = ctx.saved_tensors, gradients
+        return [for_x * w, None, for_y * w], for_x * x + for_y * y
+
+    def tangents(ctx, of_xs, of_w):
+        w, x, y = ctx.saved_tensors
+        return [of_xs[0] * w + x * of_w, of_xs[2] * w + y * of_w], None, None
+
+    def loss(f):
+        return lambda x, w: torch.mul(*f([x, None, x.exp()], w)[0]).sum()
+
+    operator = define(products, schema="(Tensor?[] xs, Tensor w) -> (Tensor[], Tensor, int)")
+    operator.register_autograd(backward, setup_context=setup)
+    operator.register_jvp(tangents)
+    for transform in (
+        lambda f: grad(f, (0, 1))(X, W),
+        lambda f: grad(total(grad(f)), 1)(X, W),
+        lambda f: jvp(f, (X, W), (W, X)),
+    ):
+        torch.testing.assert_close(transform(loss(operator)), transform(loss(products)))
+
+
+@needs_torch("2.5")
+def test_per_sample_gradients_of_a_list_with_a_rule():
+    operator = define(lambda xs: xs[0] * xs[1], schema="(Tensor[] xs) -> Tensor")
+    operator.register_autograd(
+        lambda ctx, gradient: [gradient * each for each in ctx.saved_tensors[::-1]],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[0]),
+    )
+    operator.register_vmap(lambda info, dims, xs: (operator(xs), 0))
+    batch = torch.stack([X, W])
+    found = vmap(grad(lambda x: operator([x, x.exp()]).sum()))(batch)
+    torch.testing.assert_close(found, batch.exp() * (1 + batch))
+
+
+def triple_(y: Tensor) -> None:
+    unseen(y)[...] *= 3
+
+
+@pytest.mark.parametrize("transform", ["grad", "nested grad", "jvp", "dual tensors"])
+@pytest.mark.parametrize("has_formula", [True, False])
+def test_an_operator_that_mutates_gets_a_clear_error(transform, has_formula):
+    operator = define(triple_, mutates_args=["y"])
+    if has_formula:
+        operator.register_autograd(lambda _, gradient: gradient * 3)
+    with pytest.raises(RuntimeError, match=r"test::op\d+ .* `outputs`"):
+        (REVERSE | FORWARD)[transform](lambda x, w: operator(y := x * w) or y)
+    with pytest.raises(RuntimeError, match="mutates 'y', which forward mode cannot follow"):
+        operator.register_jvp(print)
+
+
+def test_unless_it_mutates_only_what_carries_no_gradient():
+    def counted(count: Tensor, x: Tensor) -> Tensor:
+        unseen(count)[...] += 1
+        return x * 2
+
+    def function(x):
+        constant = torch.ones(1)
+        triple(constant)
+        return (operator(count, x) ** 2 * constant).sum()
+
+    triple, count = define(triple_, mutates_args=["y"]), torch.zeros(1)
+    operator = define(counted, mutates_args=["count"], non_differentiable=["count"])
+    operator.register_autograd(lambda _, gradient: (None, gradient * 2))
+    operator.register_jvp(lambda _, of_count, of_x: of_x * 2)
+    torch.testing.assert_close(hessian(function)(X), 24 * torch.eye(3, dtype=X.dtype))
+    assert (count.item(), count.requires_grad) == (1, False)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_transforms(fullgraph, backend):
+    operator = cubing()
+    for name in ("grad", "nested grad", "per sample", "jvp", "dual tensors"):
+        transform = (REVERSE | FORWARD)[name]
+        found = torch.compile(transform, backend=backend, fullgraph=fullgraph)(operator)
+        torch.testing.assert_close(found, transform(reference))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_graph_drops_no_tangent(backend):
+    with pytest.raises(Exception, match="register_jvp"):
+        torch.compile(dual, backend=backend)(cubing(has_jvp=False))

@@ -1,0 +1,161 @@
+"""What custom_op returns: torch's own definition, with our kernels behind it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..autograd.gradient import JVP_KEY, Recorder
+from ..schema.convention import Convention
+from ..schema.declaration import Declaration
+from ..torch_internals import BACKWARD_KEY, SETUP_KEY
+from . import cache_key, registry
+from .kernel_set import KernelSet
+from .level import Level
+
+if TYPE_CHECKING:
+    from torch._library.custom_ops import CustomOpDef as _TorchDefinition
+
+    from _torch_dlpack_ext._native import Route
+else:
+    _TorchDefinition = object  # definition.py adds the real one
+
+Function = Callable[..., Any]
+
+
+def as_list(device_types: str | Iterable[str] | None) -> list[str | None]:
+    is_one = device_types is None or isinstance(device_types, str)
+    return [device_types] if is_one else [*device_types]  # type: ignore[list-item, misc]
+
+
+class CustomOp(_TorchDefinition):
+    """It shares its fields with torch's definition, which torch's kernels hold on to."""
+
+    _declaration: Declaration
+    _kernels: KernelSet
+    _level: Level
+    _recorder: Recorder
+    _overload: Any
+    _out_overload: Function
+    _buffers: tuple[str, ...]
+    _defining_module: str
+
+    def __init__(self, definition: Any) -> None:
+        self.__dict__ = vars(definition)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Dynamo traces this. Other callers get here only if no route has taken the call."""
+        buffers = {name: kwargs.pop(name, None) for name in self._buffers}
+        if any(each is not None for each in buffers.values()):
+            return self._out_overload(*args, **kwargs, **buffers)
+        return self._overload(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        name = self._declaration.signature.name
+        return registry._unpickle_operator, (name, self._defining_module)
+
+    def __copy__(self) -> CustomOp:
+        return self
+
+    def __deepcopy__(self, memo: object) -> CustomOp:
+        return self
+
+    def _declare(self) -> None:
+        def read() -> object:
+            declared, fields = self._declaration, vars(self)
+            outputs = tuple(declared.outputs.given.items())
+            formulas = fields[BACKWARD_KEY], fields[SETUP_KEY], fields.get(JVP_KEY)
+            texts = declared.shapes.texts() if declared.shapes else ()
+            recorded = declared.signature.recorded
+            return declared.schema, outputs, texts, recorded, self._kernels.fake, formulas
+
+        if self._level >= Level.OWN_KERNELS:
+            cache_key.declare(self._declaration.signature.name, read)
+
+    def register_kernel(
+        self, device_types: str | Iterable[str] | None, fn: Function | None = None, /
+    ) -> Function:
+        """As torch's. The kernel may be anything that custom_op takes, with the same arguments."""
+
+        def register(function: Function) -> Function:
+            self._kernels.register(as_list(device_types), self._kernels.make(function))
+            return function
+
+        return register if fn is None else register(fn)
+
+    def register_fake(self, fn: Function, /) -> Function:
+        """As torch's. Like a kernel, the fake gets the operator's defaults."""
+        signature, shapes = self._declaration.signature, self._declaration.shapes
+        convention = Convention.of(fn, signature, signature)
+
+        @functools.wraps(fn)
+        def fake(*args: Any, **kwargs: Any) -> Any:
+            values = signature.bind(args, kwargs)
+            if shapes:
+                shapes.match(values)
+            positional, keywords = convention.arrange(values, {}, len(args), kwargs)
+            return fn(*positional, **keywords)
+
+        super().register_fake(fake)
+        self._kernels.fake = fn
+        self._declare()
+        return fn
+
+    def register_autograd(
+        self, backward: Function, /, *, setup_context: Function | None = None
+    ) -> None:
+        """As torch's, and also for an operator that mutates arguments, and under torch.func.
+
+        After the gradients of the results, `backward` gets one for each mutated argument that is
+        not in `non_differentiable`.
+        """
+        signature = self._declaration.signature
+        is_in_place = signature.mutated and signature.mutated[-1] < signature.positional
+        if is_in_place and not signature.returns_a_view and self._level >= Level.OWN_KERNELS:
+            vars(self).update({BACKWARD_KEY: backward, SETUP_KEY: setup_context})
+        else:
+            super().register_autograd(backward, setup_context=setup_context)
+        self._declare()
+
+    def register_jvp(self, formula: Function, /) -> Function:
+        """Add a formula for forward mode: torch.func's jvp, jacfwd and hessian, and dual tensors.
+
+        `formula(ctx, *tangents)` is as autograd.Function.jvp. It gets a tangent for each positional
+        argument, and returns one for each result. Its `ctx.saved_tensors` are those that the
+        `setup_context` of register_autograd has given to `ctx.save_for_forward`.
+        """
+        signature = self._declaration.signature
+        if not callable(formula):
+            raise TypeError(f"register_jvp() got {formula!r}; give a function")
+        if signature.recorded:
+            name = signature.parameters[signature.recorded[0]].name
+            raise RuntimeError(
+                f"{signature.name} mutates {name!r}, which forward mode cannot follow; "
+                "put that argument in `outputs` or in `non_differentiable`"
+            )
+        if self._level < Level.OWN_KERNELS:
+            message = f"this torch will not use the jvp of {signature.name}; see status().operators"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        vars(self)[JVP_KEY] = formula
+        self._declare()
+        return formula
+
+    def _set_route(self, takes_buffers: bool, route: Route | None, /) -> None:
+        """The library's base class replaces this."""
+
+
+class KernelSwitch:
+    """For the versions of torch that have the method."""
+
+    @contextlib.contextmanager
+    def set_kernel_enabled(self: Any, device_type: str, enabled: bool = True) -> Iterator[None]:
+        """As torch's."""
+        try:
+            with super().set_kernel_enabled(device_type, enabled):  # type: ignore[misc]
+                self._kernels.renew()
+                yield
+        finally:
+            self._kernels.renew()

@@ -1,0 +1,115 @@
+"""`op(x, out=buffer)`: the caller's buffers in the place of an operator's outputs.
+
+The overload `.out` is a composite of a helper operator that mutates the buffers and returns
+nothing, because that is the form which torch can compile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import torch_internals
+from ..autograd.transforms import any_has_tangent
+from ..kernels.own_kernel import OwnKernel
+from ..native import hidden_from_dynamo
+from ..routes.attach import find_overload
+from ..routes.spec import FillsBuffers
+from ..schema.buffers import check_buffers
+from ..schema.declaration import Declaration
+from ..schema.signature import Signature, tensors_in
+from . import cache_key
+from .kernel_set import KernelSet
+
+
+def _exists(name: str) -> bool:
+    with contextlib.suppress(AttributeError):
+        return find_overload(name) is not None
+    return False
+
+
+class OutOverload(FillsBuffers):
+    def __init__(self, declaration: Declaration, kernels: KernelSet) -> None:
+        self._declaration, self._kernels = declaration, kernels
+        self._own = declaration.signature
+        self._buffers = tuple(declaration.outputs.given)
+        self._default = find_overload(self._own.name)
+        self._into: Callable[..., None] = self.fill
+        self._below_autograd: Any = torch.no_grad
+        self.overload: Callable[..., Any] = self.call
+        self.signatures: list[Signature] = []
+        """Those of the operators that register() has defined."""
+
+    def register(self) -> None:
+        """Without this, only the operator's object takes buffers, and only in eager mode."""
+        namespace, _, name = self._own.name.partition("::")
+        self._below_autograd = torch_internals.names().below_autograd
+        helper = f"{namespace}::_{name.replace('.', '_')}_into"
+        self._into = self._define(helper, self.fill, "CompositeExplicitAutograd")
+        fake = cache_key.noting_declarations(self._fake)
+        torch.library.register_fake(helper, fake, lib=self._library)
+        # Where the user has defined that overload, the object calls the helper itself.
+        if not _exists(out := f"{self._own.name}{'_' if '.' in name else '.'}out"):
+            self.overload = self._define(out, self.call, "CompositeImplicitAutograd")
+
+    @property
+    def _library(self) -> Any:
+        return torch_internals.library_of(self._kernels.definition)
+
+    def _define(self, name: str, kernel: Callable[..., Any], key: str) -> Any:
+        schema = self._declaration.schema_with_buffers(returns_them=kernel == self.call)
+        self._library.define(name.partition("::")[2] + schema, tags=self._default.tags)
+        self._library.impl(name.partition("::")[2], hidden_from_dynamo(kernel), key)
+        defaults = {each.name: each.default for each in self._own.parameters if each.has_default}
+        signature = Signature(name, torch.parse_schema(f"kernel{schema}"), defaults)
+        signature.buffers, signature.check_buffers = self._buffers, self._check
+        self.signatures.append(signature)
+        return find_overload(name)
+
+    def kernel_for(self, device_type: str) -> OwnKernel | None:
+        return self._kernels.kernel_for(device_type)
+
+    def _check(self, *values: Any) -> None:
+        count = len(self._own.parameters)
+        check_buffers(self._declaration, values[:count], values[count:])
+
+    def _take_buffers(self, kwargs: dict[str, Any]) -> Sequence[Any]:
+        return [kwargs.pop(name, None) for name in self._buffers]
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        buffers = self._take_buffers(kwargs)
+        if all(each is None for each in buffers):
+            return self._default(*args, **kwargs)
+        if any(each is None for each in buffers):
+            check_buffers(self._declaration, self._own.bind(args, kwargs), buffers)
+        tensors = tensors_in(*args, *kwargs.values(), buffers)
+        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if needs_gradient or (self.signatures and any_has_tangent(tensors)):
+            raise RuntimeError(
+                f"{self._own.name}(): functions with {self._buffers[0]}=... arguments have no "
+                "gradient, but one of the arguments requires grad or has a tangent; leave that "
+                "keyword out, or call the operator under torch.no_grad()"
+            )
+        self._into(*args, **kwargs, **dict(zip(self._buffers, buffers, strict=True)))
+        return self._own.as_result(buffers)
+
+    def _fake(self, /, *args: Any, **kwargs: Any) -> None:
+        buffers = self._take_buffers(kwargs)
+        check_buffers(self._declaration, self._own.bind(args, kwargs), buffers)
+
+    def fill(self, /, *args: Any, **kwargs: Any) -> None:
+        buffers = self._take_buffers(kwargs)
+        values = self._own.bind(args, kwargs)
+        check_buffers(self._declaration, values, buffers)
+        if (kernel := self.kernel_for(device_type := buffers[0].device.type)) is None:
+            raise NotImplementedError(
+                f"{self._own.name} has no kernel for {device_type}; add one with register_kernel"
+            )
+        for tensor in tensors_in(buffers, *(values[at] for at in self._own.mutated)):
+            if not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+        with self._below_autograd():
+            kernel.run(args, kwargs, buffers)
