@@ -72,6 +72,7 @@ class Names:
         self.is_transforming = find("torch:_C._are_functorch_transforms_active")
         self.is_wrapper = find("torch:_C._functorch.is_functorch_wrapped_tensor")
         self.unwrap = find("torch:_C._functorch.get_unwrapped")
+        self.one_level_function = find("torch.autograd.function:_SingleLevelFunction")
         self.at_one_level = find("torch._functorch.utils:enable_single_level_autograd_function")
         self.set_forward_mode = find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
         self.is_forward_mode_on = find("torch:_C._is_fwd_grad_enabled")
@@ -270,8 +271,20 @@ def set_backward_of_nodes(function_class: Any, backward: Function) -> None:
 
 
 def apply_of(function_class: Any) -> Function:
-    """Function.apply without its Python half, which would hand a transformed call to torch.func."""
+    """Function.apply without the Python half that it has before torch 2.14."""
     return vars(names().function_base)["apply"].__get__(None, function_class)  # type: ignore[no-any-return]
+
+
+def for_one_level(function_class: Any) -> Any:
+    """The same Function, of the kind that torch does not hand to torch.func. It is made once."""
+    if "_for_one_level" not in vars(function_class):
+        methods = {name: getattr(function_class, name) for name in ("forward", "backward", "jvp")}
+        members = {name: staticmethod(method) for name, method in methods.items()}
+        twin = type(function_class.__name__, (names().one_level_function,), members)
+        if backward := vars(function_class._backward_cls).get("apply"):
+            set_backward_of_nodes(twin, backward)
+        function_class._for_one_level = twin
+    return function_class._for_one_level
 
 
 def check_not_freed(context: Any) -> None:

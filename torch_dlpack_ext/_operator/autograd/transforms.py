@@ -36,7 +36,7 @@ def apply_at_this_level(function_class: Any, *inputs: Any) -> Any:
     if not names().is_transforming():
         return torch_internals.apply_of(function_class)(*inputs)
     with names().at_one_level():
-        return torch_internals.apply_of(function_class)(*inputs)
+        return torch_internals.apply_of(torch_internals.for_one_level(function_class))(*inputs)
 
 
 def for_the_next_level(run: Callable[[], Any]) -> Callable[[], Any]:
