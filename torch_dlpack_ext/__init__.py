@@ -20,6 +20,7 @@ from ._operator.defining.registry import _unpickle_operator  # noqa: F401
 from ._operator.explain import Explanation, explain
 from ._operator.kernels.lazy import LazyKernel
 from ._operator.profiling.profiler import Profile, profile
+from ._operator.profiling.workers import profile_from_environment as _profile_from_environment
 from ._status import Status, status
 
 try:
@@ -128,3 +129,4 @@ def _is_command_line() -> bool:
 if not _is_command_line():
     _install()
     _accelerate_from_environment()
+    _profile_from_environment()

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import os
 import shlex
 import sys
 import sysconfig
@@ -14,9 +15,10 @@ import torch
 from _torch_dlpack_ext import library, tables
 from _torch_dlpack_ext.failure import UnavailableError
 
-from . import get_include, profile, status
+from . import get_include, status
 from ._operator import self_test
 from ._operator.accelerate import accelerate_from_environment
+from ._operator.profiling.workers import profile_with_workers
 
 _NO_AUTOLOAD = "`import torch` does not attach it here; import torch_dlpack_ext before tvm_ffi"
 
@@ -39,6 +41,7 @@ def _status(arguments: argparse.Namespace) -> int:
     library.install(build=False)
     if library.loaded is not None:
         self_test.verdict()
+        accelerate_from_environment()
     state, stream_matches = status(), _gpu_stream_matches()
     if arguments.json:
         extras = {
@@ -59,6 +62,7 @@ def _status(arguments: argparse.Namespace) -> int:
             ("stream", stream[stream_matches]),
             *(("looked in", f"{folder}: {found}") for folder, found in state.searched.items()),
             ("operators", state.operators),
+            ("faster", ", ".join(state.accelerated)),
             ("caution", state.caution),
             ("why", state.reason),
             ("to fix", state.remedy),
@@ -107,6 +111,7 @@ def _check(arguments: argparse.Namespace) -> int:
 def _profile(arguments: argparse.Namespace) -> int:
     from ._program import Program
 
+    command = os.getpid()
     try:
         program = Program(arguments.program, arguments.module)
         if arguments.output:
@@ -114,11 +119,13 @@ def _profile(arguments: argparse.Namespace) -> int:
         library.obtain()
         library.install()
         accelerate_from_environment()
-        with profile() as result:
+        with profile_with_workers() as result:
             code = program.run()
     except (OSError, ValueError, RuntimeError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    if os.getpid() != command:  # a fork of the program, which has returned from it too
+        return code
     text = result.to_json() if arguments.json else str(result)
     if arguments.output:
         arguments.output.write_text(f"{text}\n", encoding="utf-8")

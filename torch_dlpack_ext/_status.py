@@ -8,6 +8,7 @@ import torch
 from _torch_dlpack_ext import attach, fingerprint, library, settings, tables
 
 from ._operator import self_test
+from ._operator.accelerate import accelerated_namespaces
 
 _NEWEST_TESTED = (2, 16)
 
@@ -36,6 +37,8 @@ class Status:
     """Names a switch whose value cannot be read, and a torch that we do not fully know."""
     operators: str | None = None
     """Why some or all operators have no direct route. It is known from the first definition on."""
+    accelerated: tuple[str, ...] = ()
+    """The namespaces that accelerate() or TORCH_DLPACK_EXT_ACCELERATE has been given."""
 
 
 def _explain(owner: str | None) -> tuple[str | None, str | None]:
@@ -90,4 +93,5 @@ def _read_status() -> Status:
         searched={str(folder): found for folder, found in library.searched.items()},
         caution=_caution(),
         operators=self_test.known_problem(),
+        accelerated=accelerated_namespaces(),
     )

@@ -1,15 +1,13 @@
 // The operators' part of the library, as a module that is made at the first definition.
 #include "functions.h"
 
-#include <ATen/ThreadLocalState.h>
-
-#include <thread>
-
 #include <dlx/python/guard.h>
 
 #include "../convert/native_method.h"
 #include "../operator/kernel/results.h"
+#include "../operator/route/boxed.h"
 #include "../operator/route/gradient.h"
+#include "../operator/route/scopes.h"
 #include "../torch/export.h"
 #include "../torch/import.h"
 #include "operator_functions.h"
@@ -26,6 +24,15 @@ PyObject* recognise_kernels(PyObject* /*self*/, PyObject* probe) {
     const op::Reader reader(probe, kept.get());
     return py::checked(PyBool_FromLong(static_cast<long>(op::recognise_python_kernels(
         op::find_operator(reader), reader.object("plain"), reader.object("keyed")))));
+  });
+}
+
+PyObject* set_idle_operator(PyObject* /*self*/, PyObject* description) {
+  return py::guard<raise_from_operator>([&] {
+    const py::Ref kept = py::checked(PyList_New(0));
+    const op::Reader reader(description, kept.get());
+    op::set_idle_operator(op::find_operator(reader), reader.object("overload"));
+    return py::Ref::share(Py_None);
   });
 }
 
@@ -56,12 +63,7 @@ PyObject* unless_frames_are_hooked(PyObject* /*self*/, PyObject* args) {
 
 PyObject* call_as_new_thread(PyObject* /*self*/, PyObject* function) {
   return py::guard<raise_from_operator>([&] {
-    static const at::ThreadLocalState* const fresh = [] {
-      const at::ThreadLocalState* state = nullptr;
-      std::thread([&state] { state = new at::ThreadLocalState; }).join();
-      return state;
-    }();
-    const at::ThreadLocalStateGuard plain(*fresh);
+    const at::ThreadLocalStateGuard plain(op::state_of_a_new_thread());
     return py::checked(PyObject_CallNoArgs(function));
   });
 }
@@ -118,6 +120,7 @@ PyObject* alias_for_reading(PyObject* /*self*/, PyObject* value) {
 
 PyMethodDef operator_methods[] = {
     {"recognise_kernels", recognise_kernels, METH_O, nullptr},
+    {"set_idle_operator", set_idle_operator, METH_O, nullptr},
     {"take_deletions", take_deletions, METH_NOARGS, nullptr},
     {"is_in_dual_level", is_in_dual_level, METH_NOARGS, nullptr},
     {"take_calls", take_calls, METH_O, nullptr},

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string_view>
 
+#include "../operator/route/boxed.h"
 #include "operator_functions.h"
 
 namespace torch_dlpack_ext::binding {
@@ -49,9 +50,15 @@ int traverse_route(PyObject* self, visitproc visit, void* arg) {
 
 PyObject* decide_route(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* names) {
   return py::guard<raise_from_operator>([&] {
-    constexpr const char* kWays[] = {"direct", "gradient", "registered"};
-    op::Call call(RouteObject::of(self));
-    const op::Decision decision = op::decide(call, op::Given::from(args, count, names));
+    constexpr const char* kWays[] = {"direct", "gradient", "boxed", "registered"};
+    const op::Route& route = RouteObject::of(self);
+    const auto given = op::Given::from(args, count, names);
+    op::Call call(route);
+    op::Decision decision{op::Way::kRegistered, op::Decision::kNoPythonKernel};
+    if (!route.is_only_boxed) decision = op::decide(call, given);
+    if (decision.reason == op::Decision::kNoPythonKernel) {
+      decision = op::BoxedCall(route).decide(given);
+    }
     return py::checked(Py_BuildValue("(szi)", kWays[static_cast<int>(decision.route)],
                                      decision.reason, decision.argument));
   });
@@ -61,7 +68,7 @@ PyObject* decide_route(PyObject* self, PyObject* const* args, Py_ssize_t count, 
 PyObject* run_route(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* names) {
   if (count == 0) return PyErr_Format(PyExc_TypeError, "run() needs a function");
   const char* declined = nullptr;
-  PyObject* result = try_route(self, op::Given::from(args + 1, count - 1, names), declined);
+  PyObject* result = try_any_route(self, op::Given::from(args + 1, count - 1, names), declined);
   return declined == nullptr ? result : PyObject_Vectorcall(args[0], args + 1, count - 1, names);
 }
 
@@ -99,6 +106,15 @@ PyObject* try_route(PyObject* route, const op::Given& given, const char*& declin
     if (decision.route != op::Way::kRegistered) return op::run(call, decision.route);
     declined = decision.reason;
     return py::Ref();
+  });
+}
+
+PyObject* try_boxed_route(PyObject* route, const op::Given& given, const char*& declined) noexcept {
+  declined = nullptr;
+  return py::guard<raise_from_operator>([&]() DLX_INLINE_LAMBDA {
+    op::BoxedCall call(RouteObject::of(route));
+    declined = call.decide(given).reason;
+    return declined == nullptr ? call.run() : py::Ref();
   });
 }
 

@@ -26,5 +26,18 @@ DLX_COLD void raise_from_operator() noexcept;
 // call's stack is free again before the registered route begins.
 DLX_NOINLINE PyObject* try_route(PyObject* route, const op::Given& given,
                                  const char*& declined) noexcept;
+// The same for the boxed route.
+DLX_NOINLINE PyObject* try_boxed_route(PyObject* route, const op::Given& given,
+                                       const char*& declined) noexcept;
+
+// For someone else's operator, which may have C++ kernels.
+DLX_INLINE PyObject* try_any_route(PyObject* route, const op::Given& given,
+                                   const char*& declined) noexcept {
+  if (!RouteObject::of(route).is_only_boxed) {
+    PyObject* result = try_route(route, given, declined);
+    if (declined != op::Decision::kNoPythonKernel) return result;
+  }
+  return try_boxed_route(route, given, declined);
+}
 
 }  // namespace torch_dlpack_ext::binding

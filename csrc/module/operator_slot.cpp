@@ -31,7 +31,9 @@ DLX_INLINE PyObject* try_routes(PyObject* routes, const op::Given& given, const 
     PyObject* route = PyTuple_GET_ITEM(routes, at);
     if (DLX_UNLIKELY(Py_TYPE(route) != RouteObject::type)) break;
     declined = nullptr;
-    PyObject* result = try_route(route, given, declined);
+    // Only a packet's first overload goes boxed: torch may raise while it tries the earlier ones.
+    PyObject* result =
+        at == 0 ? try_any_route(route, given, declined) : try_route(route, given, declined);
     if (declined == op::Decision::kStale) stale = route;
     if (declined != op::Decision::kUnbound) return result;
   }

@@ -10,9 +10,9 @@
 
 #include <optional>
 
-// Two of torch's functions, and as much of pybind11 as their signatures need. Torch's header for
-// them would triple the build time. The linker checks the functions. The library's self-test checks
-// that each class is one pointer, and that an `object` owns a reference.
+// Torch's conversions, and as much of pybind11 as their signatures need. Torch's header for them
+// would triple the build time. The linker checks the functions. The library's self-test checks that
+// each class is one pointer, and that an `object` owns a reference.
 namespace pybind11 {
 class handle {
  public:
@@ -25,6 +25,23 @@ namespace torch::jit {
 TORCH_PYTHON_API c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type,
                                       std::optional<int32_t> length);
 TORCH_PYTHON_API pybind11::object toPyObject(c10::IValue value);
+
+#if defined(_WIN32) && !TORCH_AT_LEAST(2, 9)
+// Not exported there, so toIValue() refuses such numbers, and their calls are left to torch.
+struct ToIValueAllowNumbersAsTensors {
+  explicit ToIValueAllowNumbersAsTensors(bool /*allow*/) {}
+};
+#else
+// Sets a flag of the thread for its lifetime. Checked by the self-test of the boxed route.
+class TORCH_PYTHON_API ToIValueAllowNumbersAsTensors {
+ public:
+  explicit ToIValueAllowNumbersAsTensors(bool allow);
+  ~ToIValueAllowNumbersAsTensors();
+
+ private:
+  [[maybe_unused]] bool state_[16];  // torch's has one, and this leaves it room to grow
+};
+#endif
 }  // namespace torch::jit
 
 namespace torch_dlpack_ext::op {

@@ -40,7 +40,7 @@ Signature::Signature(const c10::FunctionSchema& schema, const Reader& descriptio
   }
 }
 
-bool Signature::bind_by_name(const Given& given, PyObject** values) const {
+bool Signature::place(const Given& given, PyObject** values) const {
   if (given.count > positional) return false;
   std::copy_n(given.positional, given.count, values);
   std::fill(values + given.count, values + parameters.size(), nullptr);
@@ -59,8 +59,15 @@ bool Signature::bind_by_name(const Given& given, PyObject** values) const {
     values[found - parameters.begin()] = given.named[at];
   }
   for (size_t at = given.count; at < parameters.size(); ++at) {
+    if (values[at] == nullptr && parameters[at].schema_default == nullptr) return false;
+  }
+  return true;
+}
+
+bool Signature::bind_by_name(const Given& given, PyObject** values) const {
+  if (!place(given, values)) return false;
+  for (size_t at = given.count; at < parameters.size(); ++at) {
     if (values[at] == nullptr) values[at] = parameters[at].schema_default;
-    if (values[at] == nullptr) return false;
   }
   return true;
 }

@@ -57,6 +57,9 @@ struct Signature {
     return bind_by_name(given, room) ? room : nullptr;
   }
 
+  // The same, but always in `values`, and with NULL for each that is left at its default.
+  bool place(const Given& given, PyObject** values) const;
+
   // The parameters that the dispatcher would not pass to a Python kernel: those that equal their
   // defaults, unless a positional one follows that does not.
   DLX_NOINLINE uint64_t find_defaulted(PyObject* const* values) const;

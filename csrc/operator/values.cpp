@@ -59,8 +59,14 @@ ValueType::ValueType(const c10::TypePtr& type, const Reader& reader) : whole(typ
   };
   is_optional = enter(c10::TypeKind::OptionalType);
   is_list = enter(c10::TypeKind::ListType);
+  boxed_item = item;
   has_optional_items = is_list && enter(c10::TypeKind::OptionalType);
   kind = kind_of(item->kind());
+  if (!has_optional_items) {  // a SymInt[] of plain numbers is an int[]
+    if (kind == Kind::kInt) boxed_item = c10::IntType::get();
+    if (kind == Kind::kFloat) boxed_item = c10::FloatType::get();
+    if (kind == Kind::kBool) boxed_item = c10::BoolType::get();
+  }
   if (const char* name = class_name_of(item->kind(), is_list)) {
     kind = Kind::kExact;
     exact = reader.on(py::checked(PyImport_ImportModule("torch")).get()).object(name);
@@ -72,6 +78,12 @@ c10::IValue box(PyObject* value, const c10::TypePtr& type) {
 }
 
 py::Ref unbox(c10::IValue value) { return torch::jit::toPyObject(std::move(value)); }
+
+bool overrides_functions(PyObject* tensor) {
+  if (at::impl::PythonTorchFunctionTLS::get_disabled_state() != at::impl::ENABLED) return false;
+  return py::checked(PyObject_GetAttr(tensor, TorchNames::torch_function_name)).get() !=
+         TorchNames::no_torch_function;
+}
 
 bool is_inert(PyObject* object) {
   return !PyList_Check(object) && !PyTuple_Check(object) &&

@@ -37,6 +37,7 @@ struct ValueType {
   PyObject* exact = nullptr;  // the Python class, for kExact
   c10::TypePtr whole;
   c10::TypePtr item;
+  c10::TypePtr boxed_item;  // what torch's conversion declares as the items' type of a list
 };
 
 // Throws where the value does not fit the type.
@@ -48,6 +49,9 @@ dlx::python::Ref convert_unusual(const ValueType& type, PyObject* value);
 
 // The items of a tvm_ffi.Array of ints as a list. Empty for any other value.
 DLX_NOINLINE dlx::python::Ref ints_of_ffi_array(PyObject* value);
+
+// Looks on the object at each call, as torch does: it or its class may gain an override later.
+DLX_NOINLINE bool overrides_functions(PyObject* tensor);
 
 // Whether the dispatcher would pass an object of any type on without calling its code.
 bool is_inert(PyObject* object);

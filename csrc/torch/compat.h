@@ -91,6 +91,13 @@ std::optional<void*> native_handle(const Stream& /*stream*/, long) {
   return std::nullopt;
 }
 
+// Named tensors have left torch.
+template <class Impl>
+auto has_names(const Impl& impl, int) -> decltype(impl.has_named_tensor_meta()) {
+  return impl.has_named_tensor_meta();
+}
+inline bool has_names(const c10::TensorImpl& /*impl*/, long) { return false; }
+
 // torch.overrides.redispatch_function asks to skip the next __torch_function__ check.
 template <class State = at::impl::PythonTorchFunctionTLS>
 auto skips_torch_function(int) -> decltype(State::peek_skip_next()) {

@@ -169,18 +169,17 @@ def test_the_handle_says_what_it_took_and_skipped(library):
     library.define("factory(int n) -> Tensor")
     library.impl("factory", torch.ones, "CompositeExplicitAutograd")
     custom_op("theirs::own", double, mutates_args=())
-    handle = accelerate("theirs", "aten", "thiers")
+    handle = accelerate("theirs", "thiers")
     assert str(handle).splitlines() == [
-        "accelerate('theirs', 'aten', 'thiers')",
+        "accelerate('theirs', 'thiers')",
+        "  took theirs::compiled",
         "  took theirs::op",
-        "  skipped theirs::compiled: it has no Python kernel",
         "  skipped theirs::factory: it has no tensor argument",
         "  skipped theirs::own: torch_dlpack_ext.custom_op has given it the direct route already",
-        "  skipped aten: it is one of torch's own namespaces",
         "  skipped thiers: it has no operator so far; import its library, or fix the name",
     ]
     assert torch.ops.theirs.compiled(X) is X
-    assert "no Python kernel" in explain(torch.ops.theirs.compiled, X).reason
+    assert explain(torch.ops.theirs.compiled, X).route == "boxed"
     handle.undo()
     assert is_direct(torch.ops.theirs.own, X)
 

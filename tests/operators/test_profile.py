@@ -66,10 +66,10 @@ def test_it_tells_a_kernels_time_from_its_dispatch(theirs, name, is_accelerated)
     assert (row["calls"], row["direct_share"]) == (3, pytest.approx(2 / 3))
     assert row["kernel_seconds"] >= 3 * NAP and row["dispatch_seconds"] < row["kernel_seconds"]
     assert "'x' is a Subclass" in row["reason"]
-    assert str(result).endswith("nothing of this run." if is_accelerated else "ACCELERATE=theirs")
+    assert str(result).endswith("sped up 2 of 3 calls." if is_accelerated else "ACCELERATE=theirs")
 
 
-def test_nested_calls_threads_and_operators_that_it_leaves_out(theirs):
+def test_nested_calls_threads_and_cpp_kernels(theirs):
     with profile() as result, ThreadPoolExecutor(2) as pool:
         list(pool.map(theirs.outer, [X] * 4))
         theirs.compiled(torch.ops.aten.neg(X))
@@ -77,11 +77,24 @@ def test_nested_calls_threads_and_operators_that_it_leaves_out(theirs):
     assert {name: row["calls"] for name, row in rows.items()} == {
         "theirs::outer": 4,
         "theirs::impl": 4,
+        "theirs::compiled": 1,
+        "aten::neg": 1,
     }
+    assert str(result).endswith("ACCELERATE=aten,theirs")
     assert (
         rows["theirs::outer"]["kernel_seconds"] < 4 * NAP <= rows["theirs::impl"]["kernel_seconds"]
     )
     assert not is_direct(theirs.outer, X)
+
+
+def test_the_share_is_of_the_time_between_the_first_call_and_the_last(theirs):
+    with profile() as result:
+        time.sleep(1)
+        start = time.perf_counter()
+        theirs.impl(X), time.sleep(NAP), theirs.compiled(X)
+        span = time.perf_counter() - start
+    assert 2 * NAP <= json.loads(result.to_json())["run_seconds"] < span
+    assert "would save about" in str(result)
 
 
 def test_our_own_operators_and_a_kernel_that_raises():

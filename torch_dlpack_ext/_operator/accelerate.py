@@ -1,4 +1,4 @@
-"""The direct route for operators that other people have defined."""
+"""The direct and the boxed route for operators that other people have defined."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from . import self_test
 from .native import lock, native
 from .routes import attach
-from .torch_internals import TORCHS_NAMESPACES, names
+from .torch_internals import OUR_NAMESPACE, names
 
 VARIABLE = "TORCH_DLPACK_EXT_ACCELERATE"
 
@@ -23,7 +23,37 @@ def namespace_of(operator: Any) -> str:
 
 
 def is_accelerated(namespace: str) -> bool:
-    return namespace not in TORCHS_NAMESPACES and any(namespace in h.namespaces for h in _active)
+    return namespace != OUR_NAMESPACE and any(namespace in each.namespaces for each in _active)
+
+
+def accelerated_namespaces() -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for each in [*_active] for name in each.namespaces))
+
+
+def _split(value: str) -> list[str]:
+    return value.strip().strip("\"'").replace(",", " ").split()
+
+
+class _Variable:
+    """Keeps the environment's variable in step with the handles, so that workers follow them."""
+
+    def __init__(self) -> None:
+        self._users: str | None = None  # the value that it would have without us
+        self._ours: str | None = None
+
+    def update(self) -> None:
+        if os.environ.get(VARIABLE) != self._ours:
+            self._users = os.environ.get(VARIABLE)
+        given = _split(self._users or "")
+        added = [name for name in accelerated_namespaces() if name not in given]
+        self._ours = ",".join([*given, *added]) if added else self._users
+        if self._ours is None:
+            os.environ.pop(VARIABLE, None)
+        else:
+            os.environ[VARIABLE] = self._ours
+
+
+_variable = _Variable()
 
 
 def _take(operator: Any) -> None:
@@ -43,9 +73,11 @@ def _obstacle_of(name: str) -> str | None:
     if attachment.is_ours:
         return "torch_dlpack_ext.custom_op has given it the direct route already"
     attachment.renew()
+    if not attachment.spec.python_kernels:
+        return None
     if not any(each.type.base == "Tensor" for each in attachment.spec.signature.parameters):
         return "it has no tensor argument"
-    obstacles = [lane.obstacle for lane in attachment.spec.lanes.values()]
+    obstacles = [lane.obstacle for lane in attachment.spec.lanes.values() if not lane.is_boxed]
     return None if None in obstacles else " and ".join(dict.fromkeys(map(str, obstacles)))
 
 
@@ -59,6 +91,7 @@ class Acceleration:
         self.namespaces = namespaces
         with lock:
             _active.append(self)
+            _variable.update()
             if native() is not None:
                 attach.set_newcomer_hook(_take, is_wanted=True)
                 for each in attach.all_attachments():
@@ -71,6 +104,7 @@ class Acceleration:
             if self not in _active:
                 return
             _active.remove(self)
+            _variable.update()
             for each in attach.all_attachments():
                 if not each.is_ours and not is_accelerated(namespace_of(each.overload)):
                     each.set_active(False)
@@ -90,8 +124,8 @@ class Acceleration:
         found: dict[str, str | None] = {}
         for namespace in self.namespaces:
             operators = [name for name in defined if name.startswith(f"{namespace}::")]
-            if problem or namespace in TORCHS_NAMESPACES:
-                found[namespace] = problem or "it is one of torch's own namespaces"
+            if problem or namespace == OUR_NAMESPACE:
+                found[namespace] = problem or "it holds this package's own helpers"
             elif not operators:
                 found[namespace] = "it has no operator so far; import its library, or fix the name"
             else:
@@ -100,7 +134,7 @@ class Acceleration:
 
     @property
     def taken(self) -> list[str]:
-        """The operators that have the direct route now, such as "my::op" and "my::op.out"."""
+        """The operators that have a faster route now, such as "my::op" and "my::op.out"."""
         return [name for name, obstacle in self._survey().items() if obstacle is None]
 
     @property
@@ -130,10 +164,11 @@ def _read_namespace(value: object) -> str:
 
 
 def accelerate(*namespaces: str | Iterable[str]) -> Acceleration:
-    """Give the direct route to the operators of these namespaces that have Python kernels.
+    """Speed up the calls of the operators in these namespaces, with Python or C++ kernels.
 
     It covers those that exist and those that are defined later, in every form of call, and changes
-    nothing but their speed. The handle is a context manager, which undoes it at the end.
+    nothing but their speed. It adds the namespaces to TORCH_DLPACK_EXT_ACCELERATE, so that worker
+    processes get them too. The handle is a context manager, which undoes all that at the end.
     """
     given: list[object] = []
     for each in namespaces:
@@ -150,7 +185,7 @@ def accelerate(*namespaces: str | Iterable[str]) -> Acceleration:
 def accelerate_from_environment() -> None:
     value = os.environ.get(VARIABLE, "")
     try:
-        if given := value.strip().strip("\"'").replace(",", " ").split():
+        if given := _split(value):
             accelerate(given)
     except ValueError as error:
         message = f"{VARIABLE}={value} accelerates nothing: {error}"

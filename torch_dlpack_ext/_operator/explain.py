@@ -15,11 +15,13 @@ from .routes.attach import Attachment
 from .schema.signature import tensors_in
 from .torch_internals import names
 
-RouteName = Literal["direct", "gradient", "registered"]
+RouteName = Literal["direct", "gradient", "boxed", "registered"]
 
 # By the reason in csrc/operator/route/decide.h.
 _REASONS = {
     "unbound": "the arguments do not fit the schema, so torch will raise; fix the call",
+    "later overload": "the arguments do not fit the packet's first overload, so torch picks one; "
+    "call the overload by its name",
     "included keys": "a dispatch mode, a torch.func transform or a tracer is active; "
     "call the operator outside of it",
     "excluded backend": "the thread has excluded the backend's dispatch key; leave that guard",
@@ -52,7 +54,7 @@ class Explanation:
     """The route that one call of an operator would take."""
 
     route: RouteName
-    """"direct", "gradient" or "registered"."""
+    """"direct", "gradient", "boxed" or "registered"."""
     reason: str
     """The argument or the state that decides, and what would make the call faster."""
 
@@ -105,6 +107,9 @@ def decide(
             route, reason, at = attachment.route.decide(*args, **kwargs)
         if reason != "unbound":
             break
+    is_boxed = route == "boxed" or not attachment.spec.python_kernels
+    if is_boxed and reason != "unbound" and attachment is not attachments[0]:
+        return attachment, "registered", "later overload", -1
     return attachment, route, reason, at
 
 
@@ -115,6 +120,8 @@ def describe_decision(
 ) -> Explanation:
     attachment, route, reason, at = decision
     signature = attachment.spec.signature
+    if route == "boxed":
+        return Explanation(route, "we convert the arguments, and the dispatcher runs the kernel")
     if reason is None:
         return Explanation(
             route, f"nothing needs the dispatcher{_detour(attachment, args, kwargs)}"
@@ -155,7 +162,7 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         namespace = str(operator).partition(".")[0]
         return Explanation(
             "registered",
-            "it has no direct route; define it with torch_dlpack_ext.custom_op, or call "
+            "it has no faster route; define it with torch_dlpack_ext.custom_op, or call "
             f"torch_dlpack_ext.accelerate({namespace!r})",
         )
     if not isinstance(op, module.Operator) and not module.takes_calls(type(operator)):

@@ -23,11 +23,11 @@ from .defining import definition
 from .defining.level import Level
 from .defining.operator import CustomOp
 from .native import lock, native, unseen
+from .routes import idle
 from .routes.attach import Attachment, find_overload
 from .schema.declaration import Declaration
-from .torch_internals import names
+from .torch_internals import OUR_NAMESPACE, names
 
-_NAMESPACE = "_torch_dlpack_ext"
 _MUTATING = "(Tensor(a!) out, Tensor x, int mode=0) -> Tensor"
 _FUNCTIONAL = "(Tensor out, Tensor x, int mode=0) -> Tensor"
 _RETURNS_ITS_INPUT = 1
@@ -86,7 +86,7 @@ class _Probe:
 
 
 def _define_ours(name: str, schema: str, probe: _Probe, level: Level) -> CustomOp:
-    declaration = Declaration.read(f"{_NAMESPACE}::{name}", schema, {}, {})
+    declaration = Declaration.read(f"{OUR_NAMESPACE}::{name}", schema, {}, {})
     mutated = ["out"] if schema is _MUTATING else []
     return definition.define(declaration, probe.kernel, mutated, [None], {}, level, sys._getframe())
 
@@ -97,7 +97,7 @@ def _test_own_kernels() -> None:
     fields = vars(operator)
     if (fields[torch_internals.BACKWARD_KEY], fields[torch_internals.SETUP_KEY]) != (print, repr):
         raise _DisagreementError("register_autograd keeps its functions elsewhere")
-    if torch_internals.overload_of(operator) is not find_overload(f"{_NAMESPACE}::own_kernels"):
+    if torch_internals.overload_of(operator) is not find_overload(f"{OUR_NAMESPACE}::own_kernels"):
         raise _DisagreementError("a definition has another overload")
     if native() is not None:  # without it, a call would import Dynamo
         x = torch.ones(1, requires_grad=True)
@@ -112,9 +112,9 @@ def _test_direct_route() -> None:
     module, probe = native(), _Probe()
     assert module is not None
     layout = types.SimpleNamespace(
-        name=f"{_NAMESPACE}::layout", overload_name="", plain=lambda: None, keyed=lambda: None
+        name=f"{OUR_NAMESPACE}::layout", overload_name="", plain=lambda: None, keyed=lambda: None
     )
-    others = torch.library.Library(_NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
+    others = torch.library.Library(OUR_NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
     others.define(f"layout{_FUNCTIONAL}")  # type: ignore[no-untyped-call]
     others.impl("layout", layout.plain, "CPU")  # type: ignore[no-untyped-call]
     others.impl("layout", layout.keyed, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
@@ -122,12 +122,12 @@ def _test_direct_route() -> None:
         raise _DisagreementError("the dispatcher holds Python kernels in another form")
     others.define(f"defined{_MUTATING}")  # type: ignore[no-untyped-call]
     others.impl("defined", probe.kernel, "CPU")  # type: ignore[no-untyped-call]
-    probe.compare(Attachment(find_overload(f"{_NAMESPACE}::defined")), has_formula=False)
+    probe.compare(Attachment(find_overload(f"{OUR_NAMESPACE}::defined")), has_formula=False)
     for name, schema in (("mutating", _MUTATING), ("functional", _FUNCTIONAL)):
         ours = _define_ours(f"our_{name}", schema, probe, Level.DIRECT)
         probe.compare(ours._kernels.attachments[0], has_formula=True)
         torchs = definition.torch_custom_op(
-            f"{_NAMESPACE}::torchs_{name}",
+            f"{OUR_NAMESPACE}::torchs_{name}",
             probe.kernel,
             mutates_args=["out"] if schema is _MUTATING else [],
             schema=schema,
@@ -135,6 +135,15 @@ def _test_direct_route() -> None:
         # Torch's wrapper of the kernel would import Dynamo.
         torch_internals.backend_functions(torchs)[None] = probe.kernel
         probe.compare(Attachment(torch_internals.overload_of(torchs)), has_formula=True)
+
+
+def _test_boxed_route() -> None:
+    idle.operator()
+    x, add = torch.ones(2), find_overload("aten::add.Tensor")
+    route = idle.route_of(add)
+    registered = functools.partial(names().overload_type.__call__, add)
+    if route.run(registered, x, 2, alpha=3).tolist() != [7, 7] or route.decide(x, x)[0] != "boxed":
+        raise _DisagreementError(f"{add} gives another result on the boxed route")
 
 
 def _failure_of(test: Callable[[], None]) -> str | None:
@@ -161,7 +170,7 @@ def _judge() -> Verdict:
     ):
         if not known_code.is_known(name := f"{cls.__name__}.__call__", cls.__call__):
             return Verdict(Level.OWN_KERNELS, f"this torch has changed {name}; {_UPGRADE}")
-    if failure := _failure_of(_test_direct_route):
+    if failure := _failure_of(_test_direct_route) or _failure_of(_test_boxed_route):
         return Verdict(Level.OWN_KERNELS, failure)
     return Verdict(Level.DIRECT)
 

@@ -26,14 +26,15 @@ Function = Callable[..., Any]
 # The two fields of the object from which torch's autograd kernel reads an operator's formula.
 BACKWARD_KEY, SETUP_KEY = "_backward_fn", "_setup_context_fn"
 
-# Torch's own code may rely on how these are dispatched. The last is that of our own helpers.
+OUR_NAMESPACE = "_torch_dlpack_ext"  # of our own helpers
+
+# Torch's own code may rely on how these are dispatched, so their calls never skip the dispatcher.
 TORCHS_NAMESPACES = frozenset(
     {
         *("aten", "prim", "prims", "higher_order", "debugprims", "rngprims", "profiler", "export"),
         *("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"),
         *("fsdp", "symm_mem", "streams", "inductor", "_inductor_debug", "_inductor_test"),
         *("quantized", "_quantized", "quantized_decomposed", "sparse", "mkl", "mkldnn", "onednn"),
-        "_torch_dlpack_ext",
     }
 )
 
@@ -63,6 +64,7 @@ class Names:
         self.key = find("torch:_C.DispatchKey")
         self.has_kernel = find("torch:_C._dispatch_has_kernel_for_dispatch_key")
         self.all_operator_names = find("torch:_C._dispatch_get_all_op_names")
+        self.allows_numbers = find("torch:_C._should_allow_numbers_as_tensors")
         self.without_overrides = find("torch:_C.DisableTorchFunction")
         self.no_torch_function = find("torch:_C._disabled_torch_function_impl")
         self.function_base = find("torch:_C._FunctionBase")
@@ -190,6 +192,12 @@ def version_of(tensor: torch.Tensor) -> int:
 def has_torchs_call(cls: type) -> bool:
     """False where someone has replaced the __call__ of OpOverload or its packet."""
     return bool(getattr(cls.__call__, "__globals__", {}).get("__name__") == cls.__module__)
+
+
+def takes_numbers_as_tensors(qualified_name: str) -> bool:
+    """Whether torch.ops takes a number for a tensor, as in `aten.add.Tensor(x, 2)`."""
+    namespace, _, name = qualified_name.partition("::")
+    return namespace == "prims" or (namespace == "aten" and bool(names().allows_numbers(name)))
 
 
 def schema_of(overload: Any) -> Any:

@@ -19,13 +19,15 @@
 
 namespace torch_dlpack_ext::op {
 
-enum class Way : uint8_t { kDirect, kGradient, kRegistered };
+enum class Way : uint8_t { kDirect, kGradient, kBoxed, kRegistered };
 
 struct Decision {
   // The route no longer shows the dispatcher's state. After Route::renew, ask again.
   static constexpr char kStale[] = "stale";
   // The arguments are not those of this overload, so a packet tries its next one.
   static constexpr char kUnbound[] = "unbound";
+  // The tensors' backend has no Python kernel, so BoxedCall decides.
+  static constexpr char kNoPythonKernel[] = "no Python kernel";
 
   Way route;
   const char* reason = nullptr;
@@ -151,18 +153,14 @@ class Decider {
     return true;
   }
 
-  // Looks on the object at each call, as torch does: it or its class may gain an override later.
-  DLX_NOINLINE static bool overrides_functions(PyObject* tensor) {
-    if (at::impl::PythonTorchFunctionTLS::get_disabled_state() != at::impl::ENABLED) return false;
-    return dlx::python::checked(PyObject_GetAttr(tensor, TorchNames::torch_function_name)).get() !=
-           TorchNames::no_torch_function;
-  }
-
   DLX_INLINE const char* lane_obstacle() const {
     const Lane& lane = *call_.lane;
     // Guard "other kernels"
     if (DLX_UNLIKELY(!lane.is_current())) return Decision::kStale;
-    if (DLX_UNLIKELY(!lane.kernel)) return call_.gpu < 0 ? "cpu" : "cuda";
+    if (DLX_UNLIKELY(!lane.kernel)) {
+      if (lane.is_boxed) return Decision::kNoPythonKernel;
+      return call_.gpu < 0 ? "cpu" : "cuda";
+    }
     // Guard "autocast"
     if (lane.watched.casts_under(call_.active)) return "autocast";
     // Guard "own autograd"

@@ -47,6 +47,10 @@ class WatchedKernels {
     return same(watches_[0]) && same(watches_[1]) && same(watches_[2]) && same(watches_[3]);
   }
 
+  DLX_INLINE bool has_same_backend() const noexcept {
+    return watches_[0].live->call == watches_[0].call;
+  }
+
   DLX_INLINE bool casts_under(c10::DispatchKeySet active) const {
     return DLX_UNLIKELY((compat::bits_of(active) & compat::bits_of(autocast_keys_)) != 0) &&
            !autocast_->isFallthrough();

@@ -39,7 +39,8 @@ bool Assumption::holds() const {
 Lane::Lane(const c10::OperatorHandle& handle, c10::BackendComponent backend, const Reader& spec)
     : watched(handle, backend, spec),
       description(describe_lane(spec, backend, watched)),
-      rules(spec.on(description.object("rules"))) {
+      rules(spec.on(description.object("rules"))),
+      is_boxed(description.flag("is_boxed")) {
   description.for_each("assumptions", [&](const Reader& each) {
     PyObject* container = each.object("container");
     if (!PyDict_Check(container) && !PySet_Check(container)) {
@@ -53,10 +54,13 @@ Lane::Lane(const c10::OperatorHandle& handle, c10::BackendComponent backend, con
 
 Route::Route(const c10::OperatorHandle& handle, const Reader& spec)
     : is_alive(watch_deletion(handle)),
+      handle(handle),
       schema(handle.schema()),
       signature(schema, spec.on(spec.object("signature"))),
       cpu(handle, c10::BackendComponent::CPUBit, spec),
       cuda(handle, c10::BackendComponent::CUDABit, spec),
+      is_only_boxed(cpu.is_boxed && cuda.is_boxed),
+      takes_numbers_as_tensors(spec.flag("takes_numbers_as_tensors")),
       renew(spec.object("renew")) {}
 
 c10::OperatorHandle find_operator(const Reader& description) {

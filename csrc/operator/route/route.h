@@ -65,6 +65,7 @@ struct Lane {
   WatchedKernels watched;
   Reader description;
   Rules rules;
+  bool is_boxed;
   std::vector<Assumption> assumptions;
   std::optional<Kernel> kernel;  // empty where only the dispatcher can call it
   std::optional<Recorder> recorder;
@@ -74,10 +75,13 @@ struct Route {
   Route(const c10::OperatorHandle& handle, const Reader& spec);
 
   Liveness is_alive;
+  c10::OperatorHandle handle;  // only while it is alive
   c10::FunctionSchema schema;
   Signature signature;
   Lane cpu;
   Lane cuda;
+  bool is_only_boxed;
+  bool takes_numbers_as_tensors;
   PyObject* renew;  // makes and attaches this one's successor
 };
 

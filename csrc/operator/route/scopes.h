@@ -3,9 +3,22 @@
 
 #include "../internals.h"
 
+#include <ATen/ThreadLocalState.h>
+
+#include <thread>
 #include <utility>
 
 namespace torch_dlpack_ext::op {
+
+// Without modes, transforms or hooks. For an at::ThreadLocalStateGuard.
+inline const at::ThreadLocalState& state_of_a_new_thread() {
+  static const at::ThreadLocalState* const fresh = [] {
+    const at::ThreadLocalState* state = nullptr;
+    std::thread([&state] { state = new at::ThreadLocalState; }).join();
+    return state;
+  }();
+  return *fresh;
+}
 
 // Excludes dispatch keys for a scope. Whatever else changes meanwhile stays so.
 class Excluded {

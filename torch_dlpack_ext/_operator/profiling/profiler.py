@@ -1,7 +1,8 @@
-"""What a program pays for dispatching operators with Python kernels.
+"""What a program pays for dispatching operators.
 
-Each call is timed as a whole, and its kernel apart. The difference, less what the clocks themselves
-take, is its dispatch. The call takes the route that it would take without the profile.
+Each call is timed as a whole, and a Python kernel apart. The difference, less what the clocks
+themselves take, is its dispatch. conversion_cost.py estimates that for a C++ kernel. The call takes
+the route that it would take without the profile.
 """
 
 from __future__ import annotations
@@ -20,9 +21,22 @@ from ..explain import decide, describe_decision
 from ..native import lock, native, unseen
 from ..routes import attach
 from ..routes.attach import Attachment
-from ..torch_internals import TORCHS_NAMESPACES
+from ..torch_internals import OUR_NAMESPACE
+from .conversion_cost import dispatch_cost
 from .kernel_clock import Function, KernelClocks
-from .profile_report import Report, Tally
+from .ledger import (
+    CALLS,
+    DISPATCH,
+    FIRST_CALL,
+    KERNEL,
+    LAST_CALL,
+    OWN_COST,
+    SAVING,
+    Counts,
+    Ledger,
+    Outcome,
+)
+from .profile_report import Report
 
 
 @dataclasses.dataclass(slots=True)
@@ -47,8 +61,8 @@ class Profile(Report):
     """What profile() returns. After its `with` block, print it or call to_json()."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._frames = _Frames()
+        self._ledger, self._frames = Ledger(), _Frames()
+        self._reasons: dict[object, str] = {}
         self._clocks = KernelClocks(self._timed)
         self._clocked: dict[Attachment, object] = {}
         self._clock_ns = 0.0
@@ -60,21 +74,24 @@ class Profile(Report):
             attach.set_observer(self._observer_of)
             attach.set_newcomer_hook(self._watch, is_wanted=True)
         self._clock_ns = self._measure_clocks()
-        self._start = perf_counter_ns()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._add_run(perf_counter_ns() - self._start)
         with lock:
             self._clocks.remove_all()
             self._clocked.clear()
             attach.set_newcomer_hook(self._watch, is_wanted=False)
             attach.set_observer(None)
 
-    @staticmethod
-    def _watch(operator: Any) -> None:
-        if namespace_of(operator) not in TORCHS_NAMESPACES:
-            attach.attach_to_foreign(operator, is_active=is_accelerated(namespace_of(operator)))
+    def _processes(self) -> list[Counts]:
+        return [self._ledger.counts()]
+
+    def _watch(self, operator: Any) -> None:
+        start, namespace = perf_counter_ns(), namespace_of(operator)
+        if namespace != OUR_NAMESPACE:
+            attach.attach_to_foreign(operator, is_active=is_accelerated(namespace))
+        if self._ledger.process[FIRST_CALL]:
+            self._ledger.process[OWN_COST] += perf_counter_ns() - start
 
     def _timed(self, function: Function) -> Function:
         frames = self._frames
@@ -125,12 +142,13 @@ class Profile(Report):
         entered = perf_counter_ns()
         decision = attachment, route, _, _ = decide(attachments, args, kwargs)
         deciding = perf_counter_ns() - entered
-        if not attachment.is_attached or not attachment.spec.python_kernels:
+        if not attachment.is_attached or attachment.spec.name.startswith(f"{OUR_NAMESPACE}::"):
             return call(*args, **kwargs)
         if self._clocked.get(attachment) is not attachment.route:
             unseen(self._add_clocks)(attachment)
-        went_direct = attachment.is_active and route != "registered"
-        if went_direct:
+        outcome = self._outcome_of(decision, len(attachments), args, kwargs)
+        went_fast = outcome.route in ("ours", "accelerated")
+        if went_fast:
             call = functools.partial(attachment.route.run, call)
         stack = self._frames.stack
         caller, frame = stack[-1], _Frame(attachment)
@@ -139,39 +157,57 @@ class Profile(Report):
         try:
             return call(*args, **kwargs)
         finally:
-            spent = perf_counter_ns() - start - frame.nested_in_dispatch
+            whole = perf_counter_ns() - start
+            spent = whole - frame.nested_in_dispatch
             stack.pop()
-            if went_direct and not frame.kernel_runs:  # a tvm-ffi function, which has no clock
-                frame.kernel = max(spent - deciding, 0)
-            dispatch = max(spent - frame.kernel - self._clock_ns * frame.kernel_runs, 0)
-            tally = self._tally_of(attachment.spec.signature.name)
-            tally.dispatch_ns += dispatch
-            tally.kernel_ns += frame.kernel - frame.nested_in_kernel
-            if route != "registered" and not went_direct:
-                # Deciding is most of what the direct route would do instead.
-                tally.saving_ns += max(dispatch - deciding, 0)
+            clocks, arguments = self._clock_ns * frame.kernel_runs, len(args) + len(kwargs)
+            # Deciding is most of what the direct route does.
+            fastest: float = deciding
+            if frame.kernel_runs or (attachment.spec.python_kernels and route == "registered"):
+                dispatch, kernel = max(spent - frame.kernel - clocks, 0), frame.kernel
+            elif route == "boxed" or route == "registered":
+                fastest = dispatch_cost(arguments, is_boxed=True)
+                dispatch = min(dispatch_cost(arguments, went_fast), spent)
+                kernel = spent - dispatch
+            else:  # a tvm-ffi function, which has no clock
+                dispatch, kernel = min(deciding, spent), max(spent - deciding, 0)
+            row, process = self._ledger.row(outcome), self._ledger.process
+            row[DISPATCH] += dispatch
+            row[KERNEL] += kernel - frame.nested_in_kernel
+            if outcome.route == "could be accelerated":
+                row[SAVING] += max(dispatch - fastest, 0)
             # A mode or a subclass calls the operator again on its way to the kernel.
             if caller.attachment is not attachment or caller.is_in_kernel:
-                self._count(tally, decision, args, kwargs)
+                row[CALLS] += 1
+            process[FIRST_CALL] = min(process[FIRST_CALL] or entered, entered)
+            process[LAST_CALL] = left = perf_counter_ns()
+            # Getting here and back costs about as much as a kernel's clock.
+            process[OWN_COST] += left - entered - whole + clocks + self._clock_ns
             if caller.is_in_kernel:
-                caller.nested_in_kernel += perf_counter_ns() - entered
+                caller.nested_in_kernel += left - entered
             else:
-                caller.nested_in_dispatch += perf_counter_ns() - entered
+                caller.nested_in_dispatch += left - entered
 
-    @staticmethod
-    def _count(tally: Tally, decision: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tally.calls += 1
-        if decision[1] == "registered":
-            cause = decision[2:]
-            if cause not in tally.words:
-                tally.words[cause] = describe_decision(decision, args, kwargs).reason
-            tally.declined[cause] += 1
+    def _outcome_of(
+        self, decision: Any, overloads: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Outcome:
+        attachment, route, *cause = decision
+        name = attachment.spec.signature.name
+        if route != "registered":
+            if not attachment.is_active:
+                return Outcome(name, "could be accelerated")
+            return Outcome(name, "ours" if attachment.is_ours else "accelerated")
+        if overloads > 1 and not attachment.spec.python_kernels:
+            name = attachment.spec.name  # only torch knows which overload it picks
+        if (key := (name, *cause)) not in self._reasons:
+            self._reasons[key] = describe_decision(decision, args, kwargs).reason
+        return Outcome(name, "registered", self._reasons[key])
 
 
 def profile() -> Profile:
-    """Return a context manager that times the calls of operators with Python kernels.
+    """Return a context manager that times the calls of operators through torch.ops.
 
-    It sees all threads, and changes no call's route. Printing it afterwards gives a table, and the
-    most that accelerate() could save. One profile can run at a time.
+    It sees all threads, and changes no call's route. Printing it afterwards gives a table, and
+    about what accelerate() would save. One profile can run at a time.
     """
     return Profile()

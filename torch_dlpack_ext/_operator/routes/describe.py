@@ -14,7 +14,7 @@ from ..autograd.dispatcher_kernels import AutogradKernel, VersionKernel
 from ..autograd.gradient import Recorder
 from ..kernels.kernel import Aliases, Kernel
 from ..schema.signature import Signature
-from ..torch_internals import names
+from ..torch_internals import TORCHS_NAMESPACES, names
 from .spec import BUFFER_RULES, CUSTOM_OP_RULES, Assumption, FillsBuffers, Lane, Rules
 
 # A Python kernel and whether it takes the dispatch keys; None for an entry that passes the call
@@ -48,17 +48,22 @@ class Spec:
         # Torch gives setup_context each default as the schema holds it, a dtype as a number.
         defaults = {each.name: each.default_value for each in schema.arguments}
         self.signature = signature or Signature(overload.name(), schema, defaults)
-        self.renew = renew
+        self.renew, self._is_foreign = renew, signature is None
+        self.takes_numbers_as_tensors = torch_internals.takes_numbers_as_tensors(self.name)
         self.lanes: dict[str, Lane] = {}
         self.python_kernels: dict[str, Callable[..., Any]] = {}
         self._recorder: Recorder | None = None
 
     def lane(self, device_type: str, entries: tuple[Entry, Entry, Entry, Entry]) -> Lane:
         backend, select, versions, autograd = entries
+        self.python_kernels.pop(device_type, None)
+        is_torchs = self.name.partition("::")[0] in TORCHS_NAMESPACES
+        if self._is_foreign and (is_torchs or not backend):
+            self.lanes[device_type] = Lane(Rules(), None, is_boxed=True)
+            return self.lanes[device_type]
         rules, recorder = self._read_autograd(autograd, backend, device_type)
         rules = dataclasses.replace(rules, **self._read_versions(versions))
         lane = Lane(rules, None, recorder=recorder)
-        self.python_kernels.pop(device_type, None)
         self.python_kernels |= {device_type: backend[0]} if backend else {}
         if not backend:
             lane = dataclasses.replace(lane, obstacle="it has no Python kernel")

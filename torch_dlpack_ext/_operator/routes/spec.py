@@ -70,3 +70,5 @@ class Lane:
     """Why there is no kernel."""
     recorder: Recorder | None = None
     assumptions: tuple[Assumption, ...] = ()
+    is_boxed: bool = False
+    """Whether its calls, which have no kernel that we could call, take the boxed route."""
