@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH):$(CURDIR)/.envs/nvcc/bin
 export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
 
-.PHONY: demo test neighbours cuda gpu matrix environments nvcc lint docs reference format bench mutants fuzz soak sanitize library
+.PHONY: demo test neighbours cuda gpu matrix environments nvcc lint docs reference format bench opinfo mutants fuzz soak sanitize library
 
 demo: library
 	$(BIN)/python examples/tvm_ffi_kernel/demo.py
@@ -83,6 +83,9 @@ bench: library .envs/cuda/ready .envs/neighbours/ready
 	$(STANDIN) -m benchmarks --only cuda || failed=1; \
 	.envs/2.9*/bin/python -m benchmarks --only slots || failed=1; \
 	exit $$failed
+
+opinfo: library
+	OPINFO=all $(PYTEST) -n0 tests/operators/test_opinfo.py
 
 mutants: .envs/cuda/ready
 	$(STANDIN) -m tools.mutants

@@ -5,11 +5,13 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
+from tools import cxx
 from torch_dlpack_ext import accelerate, profile
 
-from . import operators
+from . import llama, operators
 from .timing import Row, Timer, compare, statement
 from .workloads import WORKLOADS, Workload
 
@@ -47,7 +49,40 @@ def run() -> dict[str, list[Row]]:
         row("an empty `torch.library.custom_op`", "custom", 20),
         row("a call that cannot go direct", "defined", 1 / 1.03, needs_gradient),
     ]
-    return {f"`accelerate`, on torch {torch.__version__}": rows}
+    return {
+        f"`accelerate`, on torch {torch.__version__}": rows,
+        f"The boxed route, on torch {torch.__version__}": boxed_rows(),
+    }
+
+
+def boxed_rows() -> list[Row]:
+    def row(name: str, operator: str, arguments: str, target: float, **given: Any) -> Row:
+        call = operators.call_by_name(operator, arguments, **given)
+        return both_ways(name, ("cpp", "stable", "aten"), call, target)
+
+    for name in ("cpp_operators", "stable_operators"):
+        library = cxx.shared(cxx.ROOT / f"tests/native/{name}.cpp", cxx.torch_flags())
+        torch.ops.load_library(library)  # type: ignore[no-untyped-call]
+    four, twelve = "a, b, c, 1e-6", "a, b, c, a, b, c, None, 128, 8, 0.125, 30.0, True"
+    model, tokens = llama.Logits(llama.small_llama(2, 32)), torch.zeros(1, 4, dtype=torch.int64)
+    exported = statement("f(x)", STEPS, f=torch.export.export(model, (tokens,)).module(), x=tokens)
+    elsewhere = operators.call_by_name("cpp.four", four)
+    return [
+        row("an empty C++ operator with four arguments", "cpp.four", four, 2.1),
+        row("the same with twelve", "cpp.twelve", twelve, 2.6),
+        row("four arguments, through the stable ABI", "stable.four", four, 1.9),
+        row("twelve, through the stable ABI", "stable.twelve", twelve, 2),
+        row("`aten.add.Tensor(x, y)`", "aten.add.Tensor", "a, b", 1.4),
+        row("`aten.view.default(x, shape)`", "aten.view.default", "a, [6, 4]", 1.6),
+        both_ways(
+            "an exported Llama at hidden size 32",
+            ("aten",),
+            operators.under(torch.no_grad, exported),
+            1.3,
+        ),
+        row("left to torch: a NumPy float", "cpp.four", "a, b, c, e", 1 / 1.03, e=np.float64(1)),
+        both_ways("left to torch: another namespace", ("aten",), elsewhere, 1 / 1.03),
+    ]
 
 
 def estimated_saving(workload: Workload) -> float:

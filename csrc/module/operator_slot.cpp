@@ -5,13 +5,15 @@
 // attribute `_direct_route` says what its calls do:
 //
 //   None               torch's own call
-//   a tuple of Routes  one for each overload, in the order in which torch tries them
+//   a tuple of Routes  one for each overload, in the order in which torch tries them; then None
+//                      if the object's __call__ does more than call its `_op`
 //   True               the class's default, while a hook wants to see operators at their first call
 //   anything else      is called in the object's place
 #include <dlx/python/guard.h>
 
 #include <atomic>
 
+#include "../operator/route/scopes.h"
 #include "../operator/temporaries.h"
 #include "operator_functions.h"
 #include "operator_route.h"
@@ -69,6 +71,26 @@ DLX_COLD bool show_to_hook(PyObject* self) {
   return true;
 }
 
+// Leaving out the frame of torch's __call__ makes up for the time that deciding took. That frame
+// matters to Dynamo, to a redispatch, and to Python's recursion limit.
+PyObject* call_after_declining(PyObject* self, PyObject* routes, PyObject* args,
+                               PyObject* keywords) {
+  if (PyTuple_GET_ITEM(routes, PyTuple_GET_SIZE(routes) - 1) == Py_None ||
+      compat::skips_torch_function(0) ||
+      op::CallStack::of_this_thread().depth >= op::CallStack::kMostNested) {
+    return call_python_method(self, args, keywords);
+  }
+  return py::guard([&] {
+    if (op::is_frame_evaluation_hooked())
+      return py::Ref::steal(call_python_method(self, args, keywords));
+    static PyObject* const name = py::intern("_op");
+    int& depth = op::CallStack::of_this_thread().depth;
+    const op::Assigned nested(depth, depth + 1);
+    return py::Ref::steal(
+        PyObject_Call(py::checked(PyObject_GetAttr(self, name)).get(), args, keywords));
+  });
+}
+
 PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) {
   // A call starts again at most twice: once the hook has seen a new operator, and once a stale
   // route has been renewed.
@@ -85,13 +107,16 @@ PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) {
                              ? try_routes(routes.get(), given, declined, stale)
                              : try_routes_by_name(routes.get(), given, keywords, declined, stale);
       if (declined == nullptr) return result;
+      if (declined != op::Decision::kUnbound && stale == nullptr) {
+        return call_after_declining(self, routes.get(), args, keywords);
+      }
     } else if (routes.get() != Py_True) {
       return PyObject_Call(routes.get(), args, keywords);
     }
     try {
       if (stale != nullptr) {
         py::checked(PyObject_CallNoArgs(RouteObject::of(stale).renew));
-      } else if (declined != op::Decision::kUnbound || attempts > 0 || !show_to_hook(self)) {
+      } else if (attempts > 0 || !show_to_hook(self)) {
         // Where no overload fits, the hook has looked once for one that the packet has gained.
         break;
       }

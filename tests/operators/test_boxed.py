@@ -11,15 +11,17 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from support import run_python
+from support import needs_torch, run_python
 from support.operators import python_frames_of
 from support.special import Subclass
+from tools import cxx
 from torch_dlpack_ext import accelerate, explain
 
 aten, X = torch.ops.aten, torch.arange(16.0).view(1, 1, 4, 4)
 EVERY_TYPE = (
-    "(Tensor x, Tensor? maybe=None, Tensor[]? many=None, Tensor?[]? gaps=None, int n=1, SymInt s=2, "
-    "float f=0.5, bool b=False, Scalar a=1, str text='t', int[2] pair=1, SymInt[]? sizes=None, "
+    "(Tensor x, Tensor? maybe=None, Tensor[]? many=None, Tensor?[]? gaps=None, int n=1, "
+    "SymInt s=2, float f=0.5, bool b=False, Scalar a=1, str text='t', int[2] pair=1, "
+    "SymInt[]? sizes=None, "
     "float[]? reals=None, bool[]? flags=None, Scalar[]? scalars=None, str[]? texts=None, *, "
     "ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
     "MemoryFormat format=contiguous_format, Generator? generator=None) -> str"
@@ -28,7 +30,7 @@ EVERY_TYPE = (
 
 @pytest.fixture(autouse=True)
 def _accelerated():
-    with accelerate("aten", "theirs"):
+    with accelerate("aten", "theirs", "cpp", "stable"):
         yield
 
 
@@ -213,6 +215,25 @@ def test_it_follows_later_kernels_and_a_redefinition():
         assert route_if_same(torch.ops.theirs.op, X, 2) == "boxed"
         library.impl("op", lambda x, n: x * n, "CPU")
         assert route_if_same(torch.ops.theirs.op, X, 2) == "direct"
+
+
+def load(name):
+    torch.ops.load_library(cxx.shared(cxx.ROOT / f"tests/native/{name}.cpp", cxx.torch_flags()))
+
+
+def test_a_library_that_is_loaded_later_and_its_exceptions():
+    load("cpp_operators")
+    assert route_if_same(torch.ops.cpp.four, X, X, X, 1) == "boxed"
+    for kind in ("invalid", "range", "overflow", "memory", "number", "torch"):
+        assert route_if_same(torch.ops.cpp.fail, kind) == "boxed"
+    assert outcome(torch.ops.cpp.fail, "invalid") == (ValueError, "invalid")
+
+
+@needs_torch("2.10")
+def test_the_stable_abi():
+    load("stable_operators")
+    assert route_if_same(torch.ops.stable.measure, X, times=2) == "boxed"
+    assert torch.ops.stable.measure(X, times=2) == 32.5
 
 
 def test_an_exported_and_an_aot_eager_model():

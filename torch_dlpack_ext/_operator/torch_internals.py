@@ -194,6 +194,11 @@ def has_torchs_call(cls: type) -> bool:
     return bool(getattr(cls.__call__, "__globals__", {}).get("__name__") == cls.__module__)
 
 
+def only_calls_its_op(operator: Any) -> bool:
+    """Whether `operator._op(...)` is all that its __call__ does, outside of a redispatch."""
+    return not vars(operator).get("_has_torchbind_op_overload")
+
+
 def takes_numbers_as_tensors(qualified_name: str) -> bool:
     """Whether torch.ops takes a number for a tensor, as in `aten.add.Tensor(x, 2)`."""
     namespace, _, name = qualified_name.partition("::")

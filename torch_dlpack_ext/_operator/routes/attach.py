@@ -17,7 +17,7 @@ import torch
 
 from ..native import lock, native, unseen
 from ..schema.signature import Signature
-from ..torch_internals import has_torchs_call, names
+from ..torch_internals import has_torchs_call, names, only_calls_its_op
 from .describe import Spec
 
 if TYPE_CHECKING:
@@ -75,7 +75,8 @@ def _publish(operator: Any) -> None:
     elif _observers:
         vars(operator)[ROUTE] = _observers[0](operator, attachments)
     else:
-        vars(operator)[ROUTE] = tuple(each.route for each in attachments)
+        ending = [] if only_calls_its_op(operator) else [None]
+        vars(operator)[ROUTE] = (*(each.route for each in attachments), *ending)
 
 
 def _update_classes() -> None:
