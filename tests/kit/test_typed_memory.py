@@ -13,7 +13,6 @@ import torch_dlpack_ext
 from _torch_dlpack_ext.tables import c_api
 from support import needs_torch, typed_kernels
 from support.special import ForbiddenFunctions, Unwrapping, shrunk
-from torch_dlpack_ext.conformance._raw import DLTensor
 
 
 @pytest.fixture
@@ -21,12 +20,14 @@ def kernels():
     return typed_kernels()
 
 
-def publish_as_released():
-    """Our table with only the fields of version 0.2, followed by ones that would crash if used."""
+def publish_copy(size, mark=b"dlx_ext2"):
+    """Our table as another kit would have it. What lies beyond `size` would crash if used."""
     new = c_api("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
     set_context = c_api("PyCapsule_SetContext", ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
     words = (ctypes.c_uint64 * 16)(*[8] * 16)
-    ctypes.memmove(words, torch.Tensor.__c_dlpack_exchange_api__, 72)
+    ctypes.memmove(words, torch.Tensor.__c_dlpack_exchange_api__, min(size, 96))
+    assert bytes(words)[56:72] == b"dlx_ext2" + (96).to_bytes(8, "little")
+    words[7], words[8] = int.from_bytes(mark, "little"), size
     name = ctypes.create_string_buffer(b"dlpack_exchange_api")
     capsule = new(ctypes.addressof(words), ctypes.addressof(name), None)
     set_context(capsule, ctypes.addressof(words) + 56)
@@ -34,22 +35,18 @@ def publish_as_released():
     return words, name
 
 
-@pytest.fixture(params=["our table", "our released table", "stock torch"])
+TORCHES = {
+    "our table": lambda: None,
+    "a shorter table": lambda: publish_copy(80),
+    "a longer table": lambda: publish_copy(128),
+    "another mark": lambda: publish_copy(72, b"dlx_ext1"),
+    "stock torch": torch_dlpack_ext.uninstall,
+}
+
+
+@pytest.fixture(params=TORCHES)
 def any_torch(request):
-    if request.param == "stock torch":
-        torch_dlpack_ext.uninstall()
-    return publish_as_released() if request.param == "our released table" else None
-
-
-def test_the_released_kit_still_finds_its_part_of_our_table():
-    get_context = c_api("PyCapsule_GetContext", ctypes.c_void_p, ctypes.py_object)
-    context = get_context(torch.Tensor.__dlpack_c_exchange_api__)
-    assert context == torch.Tensor.__c_dlpack_exchange_api__ + 56
-    mark, slot = (ctypes.c_uint64 * 2).from_address(context)
-    lazy, out = torch._lazy_clone(torch.ones(2)), DLTensor()
-    borrow_read_only = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(slot)
-    assert (mark, borrow_read_only(lazy, ctypes.addressof(out))) == (0x317478655F786C64, 0)
-    assert out.data == torch._C._data_address(lazy) and torch._C._is_cow_tensor(lazy)
+    return TORCHES[request.param]()
 
 
 X = torch.arange(24.0).reshape(4, 6)

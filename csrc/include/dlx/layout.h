@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 
 #include "abi.h"
 #include "dtype.h"
@@ -22,7 +21,7 @@ struct Footprint {
 
 namespace detail {
 
-inline constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+inline constexpr int64_t kLargest = INT64_MAX;
 
 // Both take operands that are not negative, and tell whether the result fits.
 DLX_INLINE bool multiply(int64_t left, int64_t right, int64_t& result) noexcept {
@@ -152,7 +151,7 @@ DLX_INLINE Footprint validate(const DLTensor& tensor, uint64_t flags = 0) {
   const auto after = static_cast<uint64_t>(footprint.bytes_after);
   const uint64_t room = detail::kLargest - after;
   if (DLX_UNLIKELY(tensor.byte_offset > room || before > room ||
-                   tensor.byte_offset + after > std::numeric_limits<uintptr_t>::max() - base ||
+                   tensor.byte_offset + after > UINTPTR_MAX - base ||
                    before > base + tensor.byte_offset)) {
     fail(ErrorKind::kBuffer, "byte_offset ", tensor.byte_offset, " with ", before + after,
          " bytes of data overflows the address range; check the offset and the strides");

@@ -79,7 +79,7 @@ class Distances {
     if (--tries_left_ < 0) return true;
     const Axis& axis = axes_[at];
     if (distance % axis.divisor > slack_) return false;
-    const uint64_t most = std::min(axis.count, distance / axis.step);
+    const uint64_t most = std::min<uint64_t>(axis.count, distance / axis.step);
     uint64_t times =
         distance > axis.finer_reach ? (distance - axis.finer_reach - 1) / axis.step + 1 : 0;
     for (; times <= most; ++times) {

@@ -98,18 +98,16 @@ DLX_NOINLINE inline FoundTable search_table(PyTypeObject* type) {
   const Ref attribute = table_attribute(type);
   FoundTable found{};
   found.api = compatible_table(type, attribute.get());
-  const ExtendedTable* extended = found.api ? find_extension(attribute.get(), found.api) : nullptr;
-  if (extended != nullptr && has_second_part(attribute.get(), extended)) {
-    found.export_read_only = extended->export_read_only;
-    found.note_write = extended->note_write;
-  }
+  const ExtendedTable extended = find_extension(attribute.get(), found.api);
+  found.export_read_only = extended.export_read_only;
+  found.note_write = extended.note_write;
   const bool is_torch = derives_from(type, "torch._C.TensorBase");
-  found.is_stock_torch = is_torch && extended == nullptr;
+  found.is_stock_torch = is_torch && extended.mark == 0;
   const bool notes_in_python = is_torch && found.note_write == nullptr;
   if (notes_in_python) found.note_write = StockTorch::note_write;
 #ifndef Py_GIL_DISABLED
   if (found.api != nullptr && !found.is_stock_torch) {
-    const BorrowSlot read_only = extended != nullptr ? extended->borrow_read_only : nullptr;
+    const BorrowSlot read_only = extended.borrow_read_only;
     found.borrow = found.api->dltensor_from_py_object_no_sync;
     found.borrow_to_read = read_only != nullptr ? read_only : found.borrow;
     if (read_only != nullptr && !notes_in_python) found.borrow_to_write = found.borrow;

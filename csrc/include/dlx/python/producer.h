@@ -175,15 +175,10 @@ struct Slots {
                          nullptr,
                          current_stream},
                         ExtendedTable::kMark,
-                        nullptr,
-                        ExtendedTable::kMark,
                         sizeof(ExtendedTable),
-                        {},
+                        nullptr,
                         nullptr,
                         nullptr};
-    for (size_t at = 0; kTableCapsuleName[at] != 0; ++at) {
-      table.capsule_name[at] = kTableCapsuleName[at];
-    }
     if constexpr (kDefines<Producer, BorrowOf>) {
       table.api.dltensor_from_py_object_no_sync = borrow<false>;
     }
@@ -224,7 +219,7 @@ inline constexpr const DLPackExchangeAPI& kTable = detail::kExtendedTable<Produc
 template <class Producer>
 Ref table_capsule() {
   auto& table = const_cast<detail::ExtendedTable&>(detail::kExtendedTable<Producer>);
-  Ref capsule = checked(PyCapsule_New(&table.api, table.capsule_name, nullptr));
+  Ref capsule = checked(PyCapsule_New(&table.api, detail::kTableCapsuleName, nullptr));
   PyCapsule_SetContext(capsule.get(), &table.mark);
   return capsule;
 }

@@ -23,8 +23,8 @@ DLX_COLD inline std::optional<void*> find_framework_stream(PyObject* array, DLDe
     number = checked(PyObject_GetAttrString(stream.get(), "cuda_stream"));
   } else {
     // CuPy and Numba name it here. A producer refuses this for a dtype that NumPy lacks.
-    const Ref interface = Ref::steal(PyObject_GetAttrString(array, "__cuda_array_interface__"));
-    if (interface) number = Ref::steal(PyMapping_GetItemString(interface.get(), "stream"));
+    const Ref described = Ref::steal(PyObject_GetAttrString(array, "__cuda_array_interface__"));
+    if (described) number = Ref::steal(PyMapping_GetItemString(described.get(), "stream"));
     PyErr_Clear();
   }
   if (!number || !PyLong_Check(number.get())) return std::nullopt;
