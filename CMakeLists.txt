@@ -7,3 +7,5 @@ add_library(dlx INTERFACE)
 add_library(dlx::dlx ALIAS dlx)
 target_include_directories(dlx INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}/csrc/include")
 target_compile_features(dlx INTERFACE cxx_std_17)
+
+include(csrc/cmake/dlxNeighbours.cmake)

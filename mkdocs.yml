@@ -16,6 +16,7 @@ nav:
   - docs/concepts.md
   - docs/tutorial.md
   - docs/tutorial-cpp.md
+  - docs/library.md
   - docs/how-to.md
   - docs/accelerate.md
   - docs/operators.md

@@ -92,6 +92,13 @@ def add_own_library(log: Path) -> None:
         (print if error.cause == failure.NO_TORCH else tell_user)(message)
 
 
+def add_cmake_package(site: Path, sources: str) -> None:
+    """scikit-build-core has CMake search site-packages, for a folder whose name starts with dlx."""
+    (folder := site / "dlx-torch_dlpack_ext").mkdir(parents=True, exist_ok=True)
+    text = f'include("{sources}/cmake/dlxConfig.cmake")\n'
+    (folder / "dlxConfig.cmake").write_text(text, encoding="utf-8")
+
+
 class BuildPackage(build_py):
     def run(self) -> None:
         super().run()
@@ -102,10 +109,13 @@ class BuildPackage(build_py):
             # The entry point must outlive the clone.
             site = vars(self.get_finalized_command("install"))["install_lib"]
             shutil.copy(ROOT / "torch_dlpack_ext_autoload.py", site)
+            add_cmake_package(Path(site), settings.SOURCE_DIR.as_posix())
         else:
             package = Path(self.build_lib, PRIVATE_PACKAGE).absolute()
             shutil.copytree(settings.SOURCE_DIR, package / "csrc")
             (package / settings.DIGEST_FILE.name).write_text(fingerprint.hash_sources())
+            sources = f"${{CMAKE_CURRENT_LIST_DIR}}/../{PRIVATE_PACKAGE}/csrc"
+            add_cmake_package(package.parent, sources)
         log = package / settings.BUNDLED_DIR.name / settings.INSTALL_LOG
         if self.editable_mode and settings.is_set("NO_BUILD") and not REQUESTED:
             return  # other environments may share this clone, and its libraries

@@ -12,6 +12,7 @@ from . import (
     conversions,
     cuda,
     kit,
+    library,
     operators,
     shapes,
     slots,
@@ -71,6 +72,7 @@ def main() -> int:
         show(conversions.run())
     if "kit" in arguments.only:
         show(kit.run())
+        show(library.run())
     if "shapes" in arguments.only:
         show(shapes.run())
     if "startup" in arguments.only:

@@ -58,6 +58,12 @@ def tvm_ffi_flags() -> list[str]:
     return ["-std=c++17", *(f"-isystem{f}" for f in folders), f"-L{root / 'lib'}", "-ltvm_ffi"]
 
 
+def libtorch_flags() -> list[str]:
+    """For dlx/libtorch.h, with no Python. The libraries are those that this process has loaded."""
+    flags = [*tvm_ffi_flags(), *torch_flags()]
+    return [flag for flag in flags if flag not in (f"-isystem{PYTHON_INCLUDE}", "-ltorch_python")]
+
+
 def sanitizer_environment() -> dict[str, str]:
     """For a Python that loads a module built with AddressSanitizer."""
     # The sanitiser must find libstdc++'s throw as it starts.

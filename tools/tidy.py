@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +16,9 @@ def tidy(source: Path) -> int:
     flags = [flag for flag in cxx.torch_flags() if not flag.startswith(("-L", "-l"))]
     flags += [f"-I{cxx.ROOT / 'csrc'}", "-Wall", "-Wextra"]
     flags += [f"-isystem{cxx.package_dir('nanobind') / 'include'}"]
-    if "<tvm/ffi/" in source.read_text():
+    if re.search("<tvm/ffi/|<dlx/tvm_ffi.h>|<dlx/libtorch.h>", source.read_text()):
         flags += [flag for flag in cxx.tvm_ffi_flags() if flag.startswith("-isystem")]
+        flags += ["-include", "dlpack/dlpack.h"]  # as the CMake target dlx::libtorch does
     if source.parent.name == "cuda_standin":
         flags += [f"-isystem{next(cxx.ROOT.glob('.envs/cuda/lib/*/*/nvidia/cu13/include'))}"]
     # The path analysis takes most of the time, and is for what users run.

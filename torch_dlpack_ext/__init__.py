@@ -19,6 +19,7 @@ from ._operator.custom_op import custom_op
 from ._operator.defining.registry import _unpickle_operator  # noqa: F401
 from ._operator.explain import Explanation, explain
 from ._operator.kernels.lazy import LazyKernel
+from ._operator.load_operators import load_operators
 from ._operator.profiling.profiler import Profile, profile
 from ._operator.profiling.workers import profile_from_environment as _profile_from_environment
 from ._status import Status, status
@@ -41,6 +42,7 @@ __all__ = [
     "from_dlpack",
     "get_include",
     "install",
+    "load_operators",
     "profile",
     "status",
     "to_dlpack",

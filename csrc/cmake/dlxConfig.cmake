@@ -24,3 +24,5 @@ if(DLX_DLPACK_INCLUDE_DIR) # without one, the kit declares DLPack's types itself
   target_include_directories(dlx::dlx INTERFACE "${DLX_DLPACK_INCLUDE_DIR}")
 endif()
 target_compile_features(dlx::dlx INTERFACE cxx_std_17)
+
+include("${CMAKE_CURRENT_LIST_DIR}/dlxNeighbours.cmake")

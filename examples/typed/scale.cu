@@ -1,13 +1,9 @@
 // A typed CUDA kernel for several dtypes. It has been compiled and loaded, but never launched.
 #include <dlx/nanobind.h>
 
-#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <stdexcept>
-
-template <>
-struct dlx::DTypeOf<__half> : dlx::DTypeOf<dlx::Half> {};
 
 namespace {
 
@@ -16,7 +12,7 @@ using namespace dlx;
 template <class T>
 __global__ void scale_elements(InOut<T, '*'> x, float factor) {
   const int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (at < x.size(0)) x(at) = static_cast<T>(static_cast<float>(x(at)) * factor);
+  if (at < x.size(0)) x(at) = x(at) * factor;
 }
 
 void check(cudaError_t code) {
@@ -37,4 +33,6 @@ void scale(InOut<T, '*'> x, float factor, OnGpu gpu) {
 
 }  // namespace
 
-NB_MODULE(scale, m) { def(m, "scale_", DLX_FOR_DTYPES(scale, float, __half), "x"_a, "factor"_a); }
+NB_MODULE(scale, m) {
+  def(m, "scale_", DLX_FOR_DTYPES(scale, float, Half, BFloat16), "x"_a, "factor"_a);
+}

@@ -21,6 +21,7 @@ LATEST_FLAG = f"-isystem{LATEST_COPY.parent.parent}"
 # With no copy of dlpack.h, and no torch.
 ALONE = ["-std=c++17", f"-I{cxx.KIT}"]
 WITH_PYTHON = [*ALONE, f"-isystem{cxx.PYTHON_INCLUDE}"]
+TVM_FFI = [flag for flag in cxx.tvm_ffi_flags() if flag.startswith("-isystem")]
 
 
 @pytest.fixture(params=["g++", "clang++"])
@@ -38,11 +39,37 @@ def check_syntax(request, tmp_path):
 
 @pytest.mark.once
 def test_each_header_alone(check_syntax):
+    """Those for libtorch take half a minute each, so only test_libtorch.py compiles them."""
     assert len(HEADERS) > 20
-    for header in HEADERS:
+    for header in (each for each in HEADERS if "libtorch" not in each):
         flags = WITH_PYTHON if "python" in header else ALONE
+        flags = [*ALONE, *TVM_FFI] if "tvm_ffi" in header else flags
         flags = cxx.nanobind_flags() if "nanobind" in header else flags
         assert check_syntax([header], flags) == ""
+
+
+# What <windows.h> defines that a program might use as a name.
+WINDOWS_WORDS = """interface small near far hyper pascal cdecl IN OUT OPTIONAL CONST VOID TRUE FALSE
+    ERROR DELETE IGNORE INFINITE ABSOLUTE RELATIVE TRANSPARENT OPAQUE STRICT PURE THIS NEAR FAR
+    CALLBACK DIFFERENCE Yield GetObject GetMessage SendMessage LoadLibrary CreateFile"""
+
+
+@pytest.mark.once
+def test_the_headers_compile_after_the_macros_of_windows(tmp_path):
+    """Other libraries' headers come first, since those that Windows has are made for it."""
+    texts = {each: (cxx.KIT / each).read_text() for each in HEADERS}
+    code = re.sub(r'//.*|"(?:\\.|[^"\\\n])*"', "", "".join(texts.values()))
+    assert re.findall(rf"\b(?:{'|'.join(WINDOWS_WORDS.split())})\b|\b(?:min|max) *\(", code) == []
+    ours = [each for each in HEADERS if "libtorch" not in each]
+    others = {it for each in ours for it in re.findall(r"#include (<.*>)", texts[each])}
+    lines = [
+        f"#include {each}" for each in ("<Python.h>", "<nanobind/nanobind.h>", *sorted(others))
+    ]
+    lines += [f"#define {word} @" for word in (*WINDOWS_WORDS.split(), "min(a, b)", "max(a, b)")]
+    (source := tmp_path / "unit.cpp").write_text(
+        "\n".join([*lines, *(f"#include <{each}>" for each in ours)])
+    )
+    run("g++", source, "-fsyntax-only", *cxx.nanobind_flags(), *TVM_FFI, LD_PRELOAD=None)
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def test_the_kernel_and_its_fake_refuse_alike(name, make, words):
     ):
         with pytest.raises((ValueError, BufferError, TypeError), match=re.escape(words)) as caught:
             function(*arguments)
-        errors.add((caught.type, re.sub(r"of (y|the result) is", "", str(caught.value))))
+        errors.add((caught.type, str(caught.value)))
     assert len(errors) == 1
 
 
@@ -190,21 +190,18 @@ def test_running_out_of_memory_in_an_operator_is_torchs_error(route):
     assert isinstance(caught.value, MemoryError)
 
 
-def test_the_signatures_of_kit_0_2_still_make_operators():
-    def kernel(y, x, bias, k):
-        return ONES(*x.shape[:-1], k, 3)
+def test_a_kernel_from_an_older_kit_needs_a_rebuild_or_a_schema():
+    def kernel(x):
+        return x + 1
 
-    tensor = 'typing.Annotated[typing.Any, "{}"]'.format
-    text = (
-        f"def kernel(y: {tensor('mutated strided float32[*, d]')}, x: {tensor('float32[*, d]')}, "
-        f'bias: {tensor("float32[d]")} | None, k: typing.Annotated[int, "k"]) '
-        f"-> {tensor('float32[*, k, 3]')}"
+    tensor = 'typing.Annotated[typing.Any, "float32[*]"]'
+    kernel.__nb_signature__ = ((f"def kernel(x: {tensor} | None) -> {tensor}", None, None),)
+    with pytest.raises(ValueError, match=r"older than 0\.4; rebuild its module, or give `schema`"):
+        custom_op("typed_shapes::old", kernel)
+    operator = custom_op(
+        "typed_shapes::old", kernel, mutates_args=(), schema="(Tensor x) -> Tensor"
     )
-    kernel.__nb_signature__ = ((text, None, None),)
-    operator = custom_op("typed_shapes::old", kernel)
-    assert "(Tensor(a0!) y, Tensor x, Tensor? bias, SymInt k)" in str(operator._opoverload._schema)
-    for x in (ONES(2, 4), ONES(2, 4, device="meta")):
-        assert operator(x.clone(), x, None, 5).shape == (2, 5, 3)
+    assert operator(ONES(1)).item() == 2
 
 
 def compiler_errors(compiler, folder, *outputs):
@@ -213,9 +210,9 @@ def compiler_errors(compiler, folder, *outputs):
     functions = [f"void f{at}(In<float, 'd'>, Out<{each}>) {{}}" for at, each in enumerate(outputs)]
     variants = ", ".join(f"decltype(&f{at})" for at in range(len(outputs)))
     (source := folder / "unit.cpp").write_text(
-        "#include <dlx/python/typed_call.h>\nusing namespace dlx;\n"
+        "#include <dlx/typed/typed_kernel.h>\nusing namespace dlx;\n"
         f"{' '.join(functions)}\n"
-        f"template struct python::detail::TypedKernel<{variants}>;\n"
+        f"template struct detail::TypedKernel<{variants}>;\n"
     )
     command = [compiler, source, "-fsyntax-only", "-std=c++17", *cxx.kit_flags()]
     return re.findall(r"error: .*", run(*command, check=False, LD_PRELOAD=None).stderr)

@@ -76,6 +76,11 @@ def test_a_returned_number():
     assert operator(X) == X.data_ptr() and is_direct(operator, X)
 
 
+def test_a_default_that_the_signature_shows_by_name():
+    operator = custom_op("typed::shown", typed_kernels().shown)
+    assert str(operator._opoverload._schema) == "typed::shown(Tensor x, float a=1.) -> ()"
+
+
 def test_bad_definitions():
     with pytest.raises(ValueError, match="leave mutates_args out"):
         custom_op("typed::add_", typed_kernels().add_, mutates_args=())
@@ -83,7 +88,7 @@ def test_bad_definitions():
         custom_op("typed::rank", typed_kernels().rank)
     for name, words in (
         ("keyword", "not valid in Python"),
-        ("shown", "default of a"),
+        ("sum_without_gil", "pause has a type that a schema lacks"),
         ("infinite", "default of a"),
     ):
         with pytest.raises(ValueError, match=words):

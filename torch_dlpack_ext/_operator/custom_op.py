@@ -98,7 +98,7 @@ def custom_op(
     def define(function: Callable[..., Any], depth: int = 1) -> CustomOp:
         source = sys._getframe(depth)
         if schema is None and typed.is_typed(function):
-            return define_typed(function, typed.TypedKernel(function), source)
+            return define_typed(function, typed.TypedKernel(typed.declaration_of(function)), source)
         if declared is None and schema is None:
             raise TypeError(
                 f"custom_op() of {name} needs mutates_args; "

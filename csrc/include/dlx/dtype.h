@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "abi.h"
+#include "half.h"
 
 DLX_BEGIN_NAMESPACE
 
@@ -29,22 +30,25 @@ struct DTypeOf<std::complex<T>> {
   static constexpr DLDataType value{kDLComplex, 2 * DTypeOf<T>::value.bits, 1};
 };
 
-// An element that C++ has no type for. It has no arithmetic: cast its pointer to your own type.
+// An 8-bit float. It has no arithmetic: cast its pointer to your own type.
 template <uint8_t kCode, class Bits>
 struct Encoded {
   Bits bits;
 };
-using Half = Encoded<kDLFloat, uint16_t>;       // float16
-using BFloat16 = Encoded<kDLBfloat, uint16_t>;  // bfloat16
-using Float8E4M3FN = Encoded<10, uint8_t>;      // float8_e4m3fn
-using Float8E4M3FNUZ = Encoded<11, uint8_t>;    // float8_e4m3fnuz
-using Float8E5M2 = Encoded<12, uint8_t>;        // float8_e5m2
-using Float8E5M2FNUZ = Encoded<13, uint8_t>;    // float8_e5m2fnuz
-using Float8E8M0FNU = Encoded<14, uint8_t>;     // float8_e8m0fnu
+using Float8E4M3FN = Encoded<10, uint8_t>;    // float8_e4m3fn
+using Float8E4M3FNUZ = Encoded<11, uint8_t>;  // float8_e4m3fnuz
+using Float8E5M2 = Encoded<12, uint8_t>;      // float8_e5m2
+using Float8E5M2FNUZ = Encoded<13, uint8_t>;  // float8_e5m2fnuz
+using Float8E8M0FNU = Encoded<14, uint8_t>;   // float8_e8m0fnu
 
 template <uint8_t kCode, class Bits>
 struct DTypeOf<Encoded<kCode, Bits>> {
   static constexpr DLDataType value{kCode, sizeof(Bits) * 8, 1};
+};
+
+template <uint8_t kCode>
+struct DTypeOf<Float16<kCode>> {
+  static constexpr DLDataType value{kCode, 16, 1};
 };
 
 // The dtype of a C++ type.

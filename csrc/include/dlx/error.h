@@ -26,6 +26,13 @@ class Error : public std::runtime_error {
 
 namespace detail {
 
+// tvm-ffi would turn a kind that it does not know, such as BufferError, into RuntimeError.
+constexpr const char* name_in_tvm_ffi(ErrorKind kind) noexcept {
+  constexpr const char* kNames[] = {"ValueError", "TypeError", "ValueError", "MemoryError",
+                                    "RuntimeError"};
+  return kNames[static_cast<int>(kind)];
+}
+
 template <class Part>
 void append(std::string& text, const Part& part) {
   if constexpr (std::is_integral_v<Part>) {

@@ -10,15 +10,18 @@
 
 #include <nanobind/stl/optional.h>
 
+#include <cmath>
 #include <cstddef>
 #include <string>
 #include <tuple>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "python.h"
-#include "python/typed_call.h"
+#include "python/typed_frame.h"
 #include "typed.h"
+#include "typed/typed_declaration.h"
 
 DLX_BEGIN_NAMESPACE
 
@@ -56,11 +59,11 @@ constexpr auto annotation() {
 
 template <class Kernel, size_t... kOutput>
 constexpr auto outputs_annotation(std::index_sequence<kOutput...> /*all*/) {
-  constexpr bool kIsTuple = sizeof...(kOutput) > 1;
-  return nb::detail::const_name<kIsTuple>("tuple[", "") +
+  constexpr bool kAreSeveral = sizeof...(kOutput) > 1;
+  return nb::detail::const_name<kAreSeveral>("tuple[", "") +
          nb::detail::concat(
              annotation<Kernel, Kernel::First::find(&Parameter::is_output, kOutput)>()...) +
-         nb::detail::const_name<kIsTuple>("]", "");
+         nb::detail::const_name<kAreSeveral>("]", "");
 }
 
 template <class Extra>
@@ -81,6 +84,53 @@ template <class... Guards, class... Others>
 struct GuardOf<nb::call_guard<Guards...>, Others...> {
   using Type = typename nb::call_guard<Guards...>::type;
 };
+
+// A default as a schema writes it.
+inline std::string spell_default(const char* name, nb::handle value) {
+  if (nb::isinstance<nb::list>(value) || nb::isinstance<nb::tuple>(value)) {
+    std::string items;
+    for (const nb::handle item : value) items += ", " + spell_default(name, item);
+    return "[" + items.erase(0, 2) + "]";
+  }
+  if (nb::isinstance<nb::str>(value)) {
+    if (value.attr("isascii")().is(Py_True) && value.attr("isprintable")().is(Py_True)) {
+      return json_string(nb::str(value).c_str());
+    }
+  } else if (value.is_none() || nb::isinstance<nb::int_>(value) ||
+             (nb::isinstance<nb::float_>(value) && std::isfinite(nb::cast<double>(value)))) {
+    return nb::repr(value).c_str();
+  }
+  fail(ErrorKind::kValue, "a schema cannot hold the default of ", name,
+       "; make it None, or remove it");
+}
+
+// The kernel's declaration as a str, or a ValueError that says why it cannot be an operator.
+template <class Kernel, class... Extras>
+nb::object declare(const char* name, const Kernel& kernel, const Extras&... extras) {
+  std::vector<std::string> entries;
+  size_t named = 0;
+  const auto read = [&]([[maybe_unused]] const auto& extra) {
+    using Extra = std::decay_t<decltype(extra)>;
+    if constexpr (std::is_same_v<Extra, nb::kw_only>) entries.emplace_back("*");
+    if constexpr (kIsName<Extra>) entries.push_back(kernel.names[named++]);
+    if constexpr (nb::detail::arg_traits<Extra>::has_default) {
+      entries.back() += "=" + spell_default(entries.back().c_str(), extra.value);
+    }
+  };
+  try {
+    (read(extras), ...);
+    return nb::str(Listing::of({declare_typed<Kernel>(name, entries)}).c_str());
+  } catch (const Error& error) {
+    return nb::handle(PyExc_ValueError)(error.what());
+  }
+}
+
+// Where torch_dlpack_ext finds each function's declaration. A nanobind function takes no attribute
+// and does not lead to its module, so all modules of a process share one dict.
+inline nb::object declared_functions() {
+  const nb::object names = nb::module_::import_("sys").attr("__dict__");
+  return names.attr("setdefault")("_dlx_declarations", nb::dict());
+}
 
 template <class Kernel, class... Extras>
 class Binding {
@@ -142,18 +192,20 @@ class Binding {
                      std::index_sequence<kExtra...> /*all*/,
                      std::index_sequence<kPassed...> /*all*/, const Extras&... extras) {
     const auto for_nanobind = std::tuple_cat(hand_on<kExtra>(kernel, extras)...);
+    const nb::object declaration = declare(name, kernel, extras...);
     auto function =
         [kernel = std::move(kernel), name = std::string(name), scope = nb::weakref(scope)](
             Passed<First::find(&Parameter::is_passed, kPassed)>... arguments) -> Result {
       bool accepted = false;
       try {
         const auto passed = std::tie(arguments...);
-        python::detail::TypedCall<Kernel, typename GuardOf<Extras...>::Type, decltype(passed)> call(
-            kernel, passed);
+        python::detail::TypedFrame<Kernel, typename GuardOf<Extras...>::Type, decltype(passed)>
+            frame(passed, accepted);
+        frame.fetch(kernel);
         if constexpr (Kernel::kOutputs == 0) {
-          return call.run(accepted);
+          return TypedCall(kernel, frame).run();
         } else {
-          return {call.run(accepted)};
+          return {TypedCall(kernel, frame).run()};
         }
       } catch (...) {
         rethrow(scope, name, accepted);
@@ -161,59 +213,11 @@ class Binding {
     };
     std::apply([&](const auto&... kept) { scope.def(name, std::move(function), kept...); },
                for_nanobind);
+    declared_functions()[scope.attr(name)] = declaration;
   }
 };
 
-template <class... Functions>
-constexpr std::tuple<Functions...> as_variants(std::tuple<Functions...> variants) {
-  return variants;
-}
-template <class Result, class... Types>
-constexpr std::tuple<Result (*)(Types...)> as_variants(Result (*function)(Types...)) {
-  return {function};
-}
-template <class Lambda, class = decltype(&Lambda::operator())>
-constexpr auto as_variants(Lambda lambda) {
-  return as_variants(+lambda);
-}
-
-template <class... Functions>
-python::detail::TypedKernel<Functions...> kernel_of(const std::tuple<Functions...>& variants) {
-  return {variants, {}};
-}
-
-template <class... Elements, class Choose>
-constexpr auto for_dtypes(Choose choose) {
-  return std::tuple_cat(as_variants(choose(static_cast<Elements*>(nullptr)))...);
-}
-
 }  // namespace detail
-
-// One kernel from several functions that differ in their dtypes or their device. A call runs the
-// first that fits its tensors.
-template <class... Functions>
-constexpr auto variants(Functions... functions) {
-  return std::tuple_cat(detail::as_variants(functions)...);
-}
-
-// The variants of a function template for some element types: DLX_FOR_DTYPES(scale, float, double).
-#define DLX_FOR_DTYPES(function, ...)   \
-  dlx::detail::for_dtypes<__VA_ARGS__>( \
-      [](auto* element) { return &function<std::remove_pointer_t<decltype(element)>>; })
-
-// NOLINTBEGIN(bugprone-macro-parentheses): a template's name cannot stand in brackets
-
-// The variants of a template with two element types, one for each pair:
-// DLX_FOR_DTYPE_PAIRS(gather, (float, double), (int32_t, int64_t)).
-#define DLX_FOR_DTYPE_PAIRS(function, firsts, seconds)                              \
-  dlx::detail::for_dtypes<DLX_WITHOUT_BRACKETS firsts>([](auto* first) {            \
-    using DlxFirst = std::remove_pointer_t<decltype(first)>;                        \
-    return dlx::detail::for_dtypes<DLX_WITHOUT_BRACKETS seconds>([](auto* second) { \
-      return &function<DlxFirst, std::remove_pointer_t<decltype(second)>>;          \
-    });                                                                             \
-  })
-#define DLX_WITHOUT_BRACKETS(...) __VA_ARGS__
-// NOLINTEND(bugprone-macro-parentheses)
 
 // Adds a function, a lambda without captures, or variants() to a module. The extras are nanobind's:
 // a name for each parameter, Out and Scratch too, and then defaults, a docstring or

@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <string>
 
 #include "error.h"
@@ -120,6 +119,24 @@ class NamedSizes {
     }
   }
 
+  // For a tensor whose `count` axes are known only at run time. At most one of them is a group.
+  DLX_INLINE void match_shape(const ShapeAxis* axes, size_t count, Extents shape,
+                              const char* name) {
+    size_t fixed = 0;
+    for (size_t at = 0; at < count; ++at) fixed += axes[at].root.kind == Kind::kGroup ? 0 : 1;
+    check_rank(shape, fixed, fixed != count, name);
+    int32_t at = 0;
+    for (const ShapeAxis* axis = axes; axis != axes + count; ++axis) {
+      if (axis->root.kind == Kind::kGroup) {
+        match_group(*axis, {shape.data() + at, shape.size() - fixed}, {name, at});
+        at += static_cast<int32_t>(shape.size() - fixed);
+      } else {
+        match(*axis, shape[at], {name, at});
+        ++at;
+      }
+    }
+  }
+
   // Checks the axes that have arithmetic, and learns the names that stand only in those.
   DLX_INLINE void solve() {
     while (waiting_count_ != 0) {
@@ -150,7 +167,7 @@ class NamedSizes {
   }
 
  private:
-  static constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+  static constexpr int64_t kLargest = INT64_MAX;
 
   struct Known {
     int64_t size;  // for a group, its number of axes

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <type_traits>
 
 #include "shape.h"
@@ -70,48 +69,60 @@ constexpr AxisText text_of_axis([[maybe_unused]] Given given) noexcept {
   return text;
 }
 
-// '*' is the name 0, and each letter has a number of its own below 64.
+// The names of a typed kernel. '*' is the name 0, and each letter has a number of its own below 64.
+struct Letters {
+  // The number of the name that starts at `at`, which then moves behind it. -1 where none does.
+  static constexpr int read(const char*& at) noexcept { return is_letter(*at) ? *at++ - '@' : -1; }
+};
+
+// Reads an axis that is a name, a number or a formula. `Names` is like Letters.
+template <class Names>
 class AxisParser {
   using Kind = ShapeTerm::Kind;
 
  public:
-  constexpr explicit AxisParser(const AxisText& given) noexcept : text(given) {
-    if (text.size == 1 && (next() == '*' || next() == '_')) {
+  constexpr AxisParser(const char* text, Names names) : at_(text), names_(names) {
+    if ((next() == '*' || next() == '_') && text[1] == 0) {
       add(ShapeTerm::leaf(next() == '*' ? Kind::kGroup : Kind::kAny, 0));
     } else {
       read_sum();
-      is_valid = is_valid && at_ == text.size;
+      is_valid = is_valid && next() == 0;
     }
   }
 
-  AxisText text;
-  ShapeTerm terms[kMostAxisCharacters + 1] = {};  // the last one in use is the root
+  ShapeTerm terms[kMostAxisCharacters] = {};  // the last one in use is the root
   int count = 0;
   bool is_valid = true;
 
  private:
-  constexpr char next() const noexcept { return text.characters[at_]; }
+  constexpr char next() const noexcept { return *at_; }
   constexpr bool take(char wanted) noexcept {
     if (!is_valid || next() != wanted) return false;
     ++at_;
     return true;
   }
-  constexpr void add(const ShapeTerm& term) noexcept { terms[count++] = term; }
+  constexpr void add(const ShapeTerm& term) noexcept {
+    if (count == kMostAxisCharacters) {
+      is_valid = false;
+    } else {
+      terms[count++] = term;
+    }
+  }
 
-  constexpr void read_sum() noexcept {
+  constexpr void read_sum() {
     read_product();
     while (is_valid && (next() == '+' || next() == '-')) {
-      const Kind kind = text.characters[at_++] == '+' ? Kind::kAdd : Kind::kSubtract;
+      const Kind kind = *at_++ == '+' ? Kind::kAdd : Kind::kSubtract;
       const int left = count - 1;
       read_product();
       add(ShapeTerm::join(kind, terms, left, count - 1));
     }
   }
 
-  constexpr void read_product() noexcept {
+  constexpr void read_product() {
     read_operand();
     while (is_valid && (next() == '*' || next() == '/')) {
-      const Kind kind = text.characters[at_++] == '*' ? Kind::kMultiply : Kind::kDivide;
+      const Kind kind = *at_++ == '*' ? Kind::kMultiply : Kind::kDivide;
       if (kind == Kind::kDivide) is_valid = take('/');
       const int left = count - 1;
       read_operand();
@@ -119,18 +130,18 @@ class AxisParser {
     }
   }
 
-  constexpr void read_operand() noexcept {
+  constexpr void read_operand() {
     if (take('(')) {
       read_sum();
       is_valid = take(')');
-    } else if (is_letter(next())) {
-      add(ShapeTerm::leaf(Kind::kName, text.characters[at_++] - '@'));
+    } else if (const int name = names_.read(at_); name >= 0) {
+      add(ShapeTerm::leaf(Kind::kName, name));
     } else {
-      const size_t first = at_;
+      const char* first = at_;
       int64_t number = 0;
       while (is_valid && next() >= '0' && next() <= '9') {
-        const int digit = text.characters[at_++] - '0';
-        is_valid = number <= (std::numeric_limits<int64_t>::max() - digit) / 10;
+        const int digit = *at_++ - '0';
+        is_valid = number <= (INT64_MAX - digit) / 10;
         if (is_valid) number = number * 10 + digit;
       }
       is_valid = is_valid && at_ != first;
@@ -138,19 +149,21 @@ class AxisParser {
     }
   }
 
-  size_t at_ = 0;
+  const char* at_;
+  Names names_;
 };
 
 template <auto kGiven>
 struct ParsedAxis {
-  static constexpr AxisParser kParsed{text_of_axis(kGiven)};
+  static constexpr AxisText kText = text_of_axis(kGiven);
+  static constexpr AxisParser<Letters> kParsed{kText.characters, {}};
   static_assert(
       kParsed.is_valid,
       "an axis is a letter, '*', '_', Fixed<3>, or text of letters, numbers, + - * // and "
       "brackets, without spaces: up to 10 characters as in \"d//2\"_axis, or up to 64 in a "
       "constexpr char array");
   static constexpr ShapeAxis kValue{kParsed.terms[kParsed.count - 1], kParsed.terms,
-                                    kParsed.text.characters};
+                                    kText.characters};
 };
 
 }  // namespace detail

@@ -1,5 +1,5 @@
-// The parameter types of a typed kernel, which <dlx/nanobind.h> binds. They need no Python, and may
-// be passed by value to a CUDA kernel.
+// The parameter types of a typed kernel, which <dlx/nanobind.h> or <dlx/tvm_ffi.h> binds. They need
+// no Python, and may be passed by value to a CUDA kernel.
 //
 // After the element type comes one entry for each axis:
 //   'd'          a named size, which must be the same wherever it stands

@@ -1,4 +1,4 @@
-"""The strides that a typed kernel refuses, for its fake. It follows dlx/typed_layout.h."""
+"""The strides that a typed kernel refuses, for its fake. It follows dlx/typed/matching.h."""
 
 from __future__ import annotations
 
@@ -40,14 +40,14 @@ def _may_overlap(axes: Axes) -> bool:
 def layout_problem(tensor: torch.Tensor, strides: str, is_mutated: bool, merged: int) -> str | None:
     """The end of the kit's message. What depends on a tensor's data is left to the kernel.
 
-    `strides` is "", "rows" or "strided", and the first `merged` axes count as one.
+    `strides` is "contiguous", "rows" or "any", and the first `merged` axes count as one.
     """
     axes = [*zip(tensor.shape, tensor.stride(), strict=True)]
     if _has_one_stride(axes, 1) or is_known(tensor.numel() == 0):
         return None
     if is_mutated and _may_overlap(axes):
         return "so its elements may overlap, but the kernel writes to it"
-    if not strides:
+    if strides == "contiguous":
         return "but must be contiguous"
     if not _has_one_stride(axes[:merged]):
         return "so its leading axes cannot count as one"

@@ -59,13 +59,6 @@ class Argument : public View {
   // For a mutated argument, once the call has been accepted.
   DLX_INLINE void note_write(PyObject* object) const { detail::note_write(note_write_, object); }
 
-  // Where outputs go. Pinned memory counts as the CPU's, and managed memory as its GPU's.
-  DLX_INLINE DLDevice place() const noexcept {
-    if (is_host(device().device_type)) return kCpu;
-    return device().device_type == kDLCUDAManaged ? DLDevice{kDLCUDA, device().device_id}
-                                                  : device();
-  }
-
   // Inside a catch block: throws the exception again, with `context` before its message.
   [[noreturn]] DLX_COLD static void rethrow_in_context(const std::string& context) {
     try {

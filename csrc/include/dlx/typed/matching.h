@@ -9,14 +9,21 @@
 #include <utility>
 #include <vector>
 
-#include "error.h"
-#include "overlap.h"
-#include "shape.h"
-#include "typed_signature.h"
-#include "view.h"
+#include "../error.h"
+#include "../overlap.h"
+#include "../shape.h"
+#include "../view.h"
+#include "parameters.h"
 
 DLX_BEGIN_NAMESPACE
 namespace detail {
+
+// Where outputs go. Pinned memory counts as the CPU's, and managed memory as its GPU's.
+DLX_INLINE DLDevice place_of(const View& view) noexcept {
+  const DLDevice device = view.device();
+  if (is_host(device.device_type)) return kCpu;
+  return device.device_type == kDLCUDAManaged ? DLDevice{kDLCUDA, device.device_id} : device;
+}
 
 // It may wrap around for a tensor without elements.
 DLX_INLINE int64_t product_of(Extents sizes) noexcept {
@@ -123,7 +130,7 @@ DLX_INLINE Typed match_tensor(const View& view, const char* name, NamedSizes& na
   });
   if (DLX_UNLIKELY(!has_row_major_strides(tensor)) && view.element_count() != 0) {
     int64_t read[Typed::kRank + 1];
-    read_strides(view, kParameter, name, sizes[std::max(Typed::kRank - 1, 0)], read);
+    read_strides(view, kParameter, name, sizes[std::max<int>(Typed::kRank - 1, 0)], read);
     for_each_index<Typed::kRank>([&](auto at) DLX_INLINE_LAMBDA { strides[at] = read[at]; });
   }
   using Element = typename Typed::Element;
@@ -181,6 +188,14 @@ DLX_NOINLINE inline void check_overlap(const View& mutated, const char* name, co
   if (overlap_of(mutated, other) != Overlap::kPartial) return;
   fail(ErrorKind::kBuffer, name, " partly overlaps ", other_name,
        " in memory, but the kernel writes to it; pass a copy of ", other_name);
+}
+
+// A kernel may read its inputs after it has begun to write an Out.
+DLX_NOINLINE inline void check_apart(const View& output, const char* name, const View& other,
+                                     const char* other_name) {
+  if (overlap_of(output, other) == Overlap::kNone) return;
+  fail(ErrorKind::kBuffer, "the output ", name, " shares memory with ", other_name,
+       "; give it a tensor of its own");
 }
 
 }  // namespace detail

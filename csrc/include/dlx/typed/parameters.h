@@ -10,11 +10,11 @@
 #include <type_traits>
 #include <utility>
 
-#include "device.h"
-#include "dtype.h"
-#include "shape.h"
-#include "shape_text.h"
-#include "typed.h"
+#include "../device.h"
+#include "../dtype.h"
+#include "../shape.h"
+#include "../shape_text.h"
+#include "../typed.h"
 
 DLX_BEGIN_NAMESPACE
 namespace detail {
@@ -148,10 +148,10 @@ struct Signature<Returned (*)(Types...)> {
     return valid;
   }
 
-  static constexpr size_t count_input_formulas() noexcept {
+  static constexpr size_t count_formulas(Test test) noexcept {
     size_t found = 0;
     for (const Parameter& each : kParameters) {
-      for (int axis = 0; axis < each.rank && each.is_passed(); ++axis) {
+      for (int axis = 0; axis < each.rank && (each.*test)(); ++axis) {
         found += each.axes[axis].is_formula() ? 1 : 0;
       }
     }
@@ -196,7 +196,6 @@ constexpr void put_dtype(TensorText& text, DLDataType dtype) noexcept {
 }
 
 // Such as "mutated float32|float64[*, d]", with a dtype for each variant unless all have the same.
-// torch_dlpack_ext.custom_op reads this, also from modules that were built with an earlier kit.
 template <size_t kVariants>
 constexpr TensorText spell_tensor(const std::array<Parameter, kVariants>& variants) noexcept {
   const Parameter& first = variants[0];

@@ -1,0 +1,244 @@
+// One declaration as an operator: its schema, and the kernel that torch's dispatcher calls.
+#pragma once
+
+#include "boxed_values.h"
+#include "declared_shapes.h"
+
+#include <torch/library.h>
+#include <tvm/ffi/container/map.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+DLX_BEGIN_NAMESPACE
+namespace libtorch::detail {
+
+using JsonObject = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::Any>;
+
+// Empty where the object lacks a member that is not required.
+template <class T>
+T member(const JsonObject& object, const char* key, bool is_required = true) {
+  const auto found = object.find(key);
+  if (found == object.end() && !is_required) return T();
+  auto value = found == object.end() ? std::nullopt : (*found).second.try_cast<T>();
+  if (!value) {
+    fail(ErrorKind::kValue, "the declarations are damaged at \"", key, "\"; rebuild the module");
+  }
+  return *std::move(value);
+}
+
+inline bool is_mutated(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+// What a declaration has under "outputs" for one name.
+struct Output {
+  std::string name;
+  std::optional<size_t> like;  // the operator's argument: a tensor, or a dtype
+  c10::ScalarType dtype{};     // where there is no such argument
+  bool has_own_shape = false;
+};
+
+class DeclaredOperator : public c10::OperatorKernel {
+  using Texts = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::String>;
+
+ public:
+  DeclaredOperator(const std::string& name, const JsonObject& declared, tvm::ffi::Function function)
+      : function_(std::move(function)),
+        own_(torch::schema((name + member<std::string>(declared, "schema")).c_str())),
+        schema_(own_) {
+    const auto outputs = member<JsonObject>(declared, "outputs", false);
+    std::vector<std::string> names;
+    for (const auto& each : outputs) names.emplace_back(each.first);
+    take_out(names);
+    std::map<std::string, std::string> shapes;
+    for (const auto& each : member<Texts>(declared, "shapes", false)) {
+      shapes.emplace(each.first, each.second);
+    }
+    shapes_ = std::make_unique<DeclaredShapes>(shapes, schema_.arguments(), names);
+    for (const std::string& each : names) outputs_.push_back(read_output(each, outputs));
+  }
+
+  // The operator's, which returns the outputs instead of taking them.
+  const c10::FunctionSchema& schema() const noexcept { return schema_; }
+
+  void operator()(const c10::OperatorHandle& /*self*/, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
+    const size_t count = schema_.arguments().size();
+    c10::SmallVector<c10::IValue, 4> results;
+    try {
+      call(stack->data() + (stack->size() - count), results);
+    } catch (const Error& error) {
+      fail(error.kind(), schema_.name(), "(): ", error.what());
+    }
+    torch::jit::drop(*stack, count);
+    for (c10::IValue& each : results) stack->push_back(std::move(each));
+  }
+
+ private:
+  using Results = c10::SmallVectorImpl<c10::IValue>;
+
+  // Where the function's argument comes from.
+  struct Source {
+    bool is_output;
+    size_t position;  // among the outputs, or the operator's arguments
+    bool is_written;
+  };
+
+  void take_out(const std::vector<std::string>& outputs) {
+    std::vector<c10::Argument> kept;
+    for (const c10::Argument& each : own_.arguments()) {
+      const auto output = std::find(outputs.begin(), outputs.end(), each.name());
+      if (output != outputs.end() && each.type()->kind() == c10::TypeKind::TensorType) {
+        sources_.push_back({true, static_cast<size_t>(output - outputs.begin()), true});
+      } else {
+        sources_.push_back({false, kept.size(), is_mutated(each)});
+        kept.push_back(each);
+      }
+    }
+    if (outputs.empty()) return;
+    if (kept.size() + outputs.size() != own_.arguments().size() || !own_.returns().empty()) {
+      fail(ErrorKind::kValue, "with `outputs`, the schema must have each as a Tensor argument, ",
+           "and return (); make them agree");
+    }
+    schema_ = own_.cloneWithArguments(kept).cloneWithReturns({outputs.size(), c10::Argument()});
+  }
+
+  Output read_output(const std::string& name, const JsonObject& outputs) const {
+    Output output{name, std::nullopt, {}, shapes_->has(name)};
+    bool gives_shape = false;
+    if (const auto like = outputs.at(name).try_cast<std::string>()) {
+      const std::optional<int> at = schema_.argumentIndexWithName(*like);
+      gives_shape = at && schema_.arguments()[*at].type()->kind() == c10::TypeKind::TensorType;
+      if (!at ||
+          (!gives_shape && !is_one(schema_.arguments()[*at], c10::TypeKind::ScalarTypeType))) {
+        fail(ErrorKind::kValue, "`outputs` says that ", name, " is like ", *like,
+             "; name a Tensor or a ScalarType argument");
+      }
+      output.like = *at;
+    } else {
+      output.dtype =
+          dtype_named(member<std::string>(member<JsonObject>(outputs, name.c_str()), "dtype"));
+    }
+    if (!gives_shape && !output.has_own_shape) {
+      fail(ErrorKind::kValue, "`outputs` gives ", name,
+           " only a dtype; give its shape in `shapes`");
+    }
+    return output;
+  }
+
+  static c10::ScalarType dtype_named(const std::string& name) {
+    for (uint8_t code = 0; code <= dlx::detail::kLastNamedCode; ++code) {
+      for (const uint8_t bits : {4, 8, 16, 32, 64, 128}) {
+        const DLDataType dtype{code, bits, static_cast<uint16_t>(code == 17 ? 2 : 1)};
+        const bool has_any_width = code < kDLBool || code > 17;
+        if (!has_any_width && bits * dtype.lanes != 8) continue;
+        if (dlx::detail::json_dtype(dtype) == '"' + name + '"') return at::toScalarType(dtype);
+      }
+    }
+    fail(ErrorKind::kValue, "`outputs` has the dtype ", name, ", which torch lacks; use another");
+  }
+
+  at::Tensor allocate(const Output& output, const c10::IValue* values,
+                      const NamedSizes& sizes) const {
+    const c10::IValue like = output.like ? values[*output.like] : c10::IValue(output.dtype);
+    at::Tensor model = like.isTensor() ? like.toTensor() : at::Tensor();
+    for (size_t at = 0; !like.isTensor() && at < schema_.arguments().size(); ++at) {
+      for_each_tensor(values[at], [&](const at::Tensor& each) {
+        if (!model.defined()) model = each;
+      });
+    }
+    if (!model.defined()) {
+      fail(ErrorKind::kType, "no tensor gives the output ", output.name, " a device; pass one");
+    }
+    const c10::ScalarType dtype = like.isInt() ? like.toScalarType() : model.scalar_type();
+    const auto options = at::dtype(dtype).device(model.device());
+    if (!output.has_own_shape) return at::empty(model.sizes(), options);
+    return at::empty(shapes_->shape_of(output.name, sizes), options);
+  }
+
+  void call(const c10::IValue* values, Results& results) const {
+    NamedSizes sizes;
+    shapes_->match(values, sizes);
+    for (const Output& each : outputs_) results.emplace_back(allocate(each, values, sizes));
+    Environment environment;
+    c10::SmallVector<tvm::ffi::Any, 16> passed;
+    for (const Source& source : sources_) {
+      const c10::Argument& argument = own_.arguments()[passed.size()];
+      const c10::IValue& value = (source.is_output ? results.data() : values)[source.position];
+      try {
+        passed.push_back(unbox(value, *argument.real_type(), source.is_written, environment));
+      } catch (const Error& error) {
+        fail(error.kind(), argument.name(), ": ", error.what());
+      }
+    }
+    // Before the kernel runs, since it may fail after it has begun to write.
+    for (const Source& source : sources_) {
+      if (source.is_output || !source.is_written) continue;
+      for_each_tensor(values[source.position], [](const at::Tensor& tensor) {
+        if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+      });
+    }
+    tvm::ffi::Any returned;
+    // An Any has the layout of an AnyView.
+    function_.CallPacked(reinterpret_cast<const tvm::ffi::AnyView*>(passed.data()),
+                         static_cast<int32_t>(passed.size()), &returned);
+    if (DLX_UNLIKELY(!own_.returns().empty() || returned != nullptr)) {
+      take_results(returned, values, results);
+    }
+  }
+
+  DLX_NOINLINE void take_results(const tvm::ffi::Any& returned, const c10::IValue* values,
+                                 Results& results) const {
+    using Items = tvm::ffi::Array<tvm::ffi::Any>;
+    const std::vector<c10::Argument>& expected = own_.returns();
+    const Items items =
+        expected.size() > 1 ? result_as<Items>(returned, "several results") : Items{returned};
+    if (items.size() != expected.size()) {
+      fail(ErrorKind::kType, "the kernel returned ", items.size(), " values, but the schema has ",
+           expected.size(), "; make the kernel and the schema agree");
+    }
+    for (const c10::Argument& each : expected) {
+      c10::IValue result = box(items[static_cast<int64_t>(results.size())], *each.type());
+      const auto refuse_alias = [&](const at::Tensor& other) {
+        const auto begin = reinterpret_cast<uintptr_t>(other.storage().data());
+        for_each_tensor(result, [&](const at::Tensor& own) {
+          if (reinterpret_cast<uintptr_t>(own.const_data_ptr()) - begin <
+              other.storage().nbytes()) {
+            fail(ErrorKind::kRuntime,
+                 "a result shares memory with an argument or another result; return a copy");
+          }
+        });
+      };
+      for (size_t at = 0; at < own_.arguments().size(); ++at) {
+        const c10::AliasInfo* alias = own_.arguments()[at].alias_info();
+        if (each.alias_info() == nullptr) {
+          for_each_tensor(values[at], refuse_alias);
+        } else if (is_mutated(each) && alias != nullptr && *alias == *each.alias_info()) {
+          result = values[at];  // torch wants the very tensor back
+        }
+      }
+      if (each.alias_info() == nullptr) {
+        for (const c10::IValue& earlier : results) for_each_tensor(earlier, refuse_alias);
+      }
+      results.push_back(std::move(result));
+    }
+  }
+
+  tvm::ffi::Function function_;
+  c10::FunctionSchema own_;  // the function's, which takes the outputs
+  c10::FunctionSchema schema_;
+  std::vector<Source> sources_;
+  std::vector<Output> outputs_;
+  std::unique_ptr<DeclaredShapes> shapes_;
+};
+
+}  // namespace libtorch::detail
+DLX_END_NAMESPACE

@@ -1,0 +1,141 @@
+"""The load_operators function."""
+
+from __future__ import annotations
+
+import collections
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import self_test
+from .custom_op import custom_op
+from .defining.definition import CustomOp, Level
+from .kernels import typed
+from .routes.attach import find_overload
+from .schema.signature import Signature
+from .schema.stored import Stored, read_declarations
+from .torch_internals import names
+
+# Torch cannot take a definition back, so each is first tried under this name.
+_TRIAL = "_torch_dlpack_ext::trial"
+
+
+def _open(path: str) -> Any:
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"there is no file {path}; give a shared library's path")
+    try:
+        import tvm_ffi
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{path} needs tvm-ffi; install apache-tvm-ffi") from error
+    try:
+        return tvm_ffi.load_module(path)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        raise OSError(f"{path} cannot be loaded ({cause}); build it for this machine") from error
+
+
+def _kernels_in(module: Any) -> list[tuple[Stored, Callable[..., Any]]]:
+    if isinstance(module, types.ModuleType):
+        functions = dict.fromkeys(filter(typed.is_typed, vars(module).values()))
+        return [(typed.declaration_of(each), each) for each in functions]
+    tvm_ffi = sys.modules.get("tvm_ffi")
+    if tvm_ffi is None or not isinstance(module, tvm_ffi.Module):
+        raise TypeError(
+            f"load_operators() got a {type(module).__name__}; give the path of a shared library, "
+            "a tvm_ffi.Module, or a nanobind module of typed kernels"
+        )
+    if not module.implements_function("dlx_declarations"):
+        return []
+    declared = read_declarations(module["dlx_declarations"]())
+    for each in declared:
+        if not module.implements_function(each.name):
+            raise ValueError(
+                f"the module declares {each.name}, but has no function of that name; "
+                "export one with TVM_FFI_DLL_EXPORT_TYPED_FUNC"
+            )
+    return [(each, module[each.name]) for each in declared]
+
+
+def _define(name: str, stored: Stored, function: Callable[..., Any]) -> CustomOp:
+    if typed.is_typed(function):
+        return custom_op(name, function)
+    # tvm-ffi has no BufferError.
+    kernel = typed.TypedKernel(stored, layout_error=ValueError) if stored.typed else None
+    stored = kernel.with_outputs() if kernel else stored
+    parameters = Signature(name, torch.parse_schema(f"kernel{stored.schema}"), {}).parameters
+    options: dict[str, Any] = {}
+    if stored.non_differentiable:
+        options["non_differentiable"] = stored.non_differentiable
+    operator = custom_op(
+        name,
+        function,
+        mutates_args=[each.name for each in parameters if each.is_mutated],
+        schema=stored.schema,
+        outputs=stored.outputs,
+        shapes=stored.shapes,
+        **options,
+    )
+    if kernel and kernel.has_fake:
+        operator.register_fake(kernel.fake)
+    return operator
+
+
+def _is_taken(name: str) -> bool:
+    """Whether an operator has the name, and is not one that custom_op replaces."""
+    try:
+        find_overload(name)
+    except AttributeError:
+        return False
+    return self_test.verdict().level >= Level.OWN_KERNELS and name not in names().definitions
+
+
+def _check(name: str, stored: Stored, function: Callable[..., Any]) -> None:
+    try:
+        if not (stored.name.isidentifier() and stored.name.isascii()):
+            raise ValueError("the declarations are damaged at its name; rebuild the module")
+        if _is_taken(name):
+            raise ValueError(
+                "it is already defined, from C++ or through torch.library.Library; "
+                "load the module once, or under another namespace"
+            )
+        _define(_TRIAL, stored, function)
+    except Exception as error:  # torch refuses a schema with many types of error
+        cause = " ".join(str(error).replace(_TRIAL, name).split())
+        raise ValueError(f"cannot define {name}: {cause}") from error
+
+
+def load_operators(namespace: str, module: Any, /) -> types.SimpleNamespace:
+    """Define each operator that a compiled module declares, as `namespace::name`.
+
+    `module` is the path of a shared library, a `tvm_ffi.Module`, or a nanobind module of typed
+    kernels. The result has an attribute for each operator, which is what custom_op returns:
+    `load_operators("my", path).rmsnorm.register_autograd(...)` adds a gradient.
+
+    Raises ValueError where the module declares nothing, where its declarations are damaged or
+    newer than this release, or where one of them cannot be defined. No operator is then defined.
+    """
+    if not isinstance(namespace, str):
+        raise TypeError(f"the namespace is {namespace!r}; give a name such as 'my_kernels'")
+    if not (namespace.isidentifier() and namespace.isascii()):
+        raise ValueError(f"the namespace is {namespace!r}; give a name such as 'my_kernels'")
+    if isinstance(module, str | bytes | os.PathLike):
+        # With a bare file name, the system would search its own folders instead of the current one.
+        module = _open(os.path.abspath(os.fsdecode(module)))
+    kernels = _kernels_in(module)
+    if not kernels:
+        raise ValueError(
+            "the module declares no operator; "
+            "use DLX_DECLARE_OPERATOR, DLX_EXPORT_KERNEL or dlx::def in its source"
+        )
+    name, count = collections.Counter(each.name for each, _ in kernels).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"the module declares {name} {count} times; keep one declaration")
+    for stored, function in kernels:
+        _check(f"{namespace}::{stored.name}", stored, function)
+    return types.SimpleNamespace(
+        **{each.name: _define(f"{namespace}::{each.name}", each, it) for each, it in kernels}
+    )
