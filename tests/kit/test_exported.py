@@ -71,6 +71,7 @@ REFUSALS = [
     ("accumulate_", lambda: (ONES(0), ONES(0)), RuntimeError, "no elements"),
     ("echo", lambda: (X[0, 0], 2**15, True, "", [], None), ValueError, "count is 32768, which"),
     ("echo", lambda: (X[0, 0], 1, True, "", [0.5], None), TypeError, "sizes has the type float"),
+    ("echo", lambda: (X[0, 0], 1, True, "", None, None), TypeError, "sizes is None, but is not"),
     ("only_on_gpu_", lambda: (X[0], ONES(3), 3), ValueError, "where this kernel does not run"),
 ]
 

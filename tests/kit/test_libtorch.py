@@ -22,6 +22,7 @@ from torch_dlpack_ext import custom_op, load_operators
 pytestmark = pytest.mark.once
 X = torch.arange(6.0).reshape(2, 3)
 ONES = torch.ones
+SUMMING = {"name": "f", "schema": "(Tensor x) -> float"}
 
 
 @pytest.fixture
@@ -117,6 +118,7 @@ def test_each_type_of_argument():
         ("()", 1, "returned 1 values, but the schema has 0"),
         ("Tensor", None, "returned None, but the schema has a Tensor"),
         ("(int, int)", [1], "returned 1 values, but the schema has 2"),
+        ("(int, int)", None, "returned None, but the schema has several"),
         ("(Tensor, Tensor)", [X, X[1]], "shares memory"),
     ],
 )
@@ -214,6 +216,25 @@ def test_a_call_passes_tensors_that_the_function_may_keep():
         assert (torch.from_dlpack(each).tolist(), each.strides) == (expected, strides)
 
 
+def test_a_call_inside_a_call_leaves_its_tensors_alone(ops):
+    def outer(x):
+        ops.scale(ONES((1,) * 12))
+        return torch.from_dlpack(x).sum().item()
+
+    operator = load_in_cpp("outer", module_declaring(listing(SUMMING), outer)).f
+    assert [operator(X) for _ in range(3)] == [15] * 3
+
+
+def test_nothing_is_held_after_a_call(ops):
+    x = ONES(3)
+    storage = torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())
+    ops.scale(x)
+    with pytest.raises(RuntimeError, match="partly overlaps"):
+        ops.accumulate_(x[1:], x[:-1])
+    del x
+    assert storage.expired()
+
+
 def test_a_call_gives_torchs_allocator_and_takes_a_result():
     allocating = tvm_ffi.load_module(str(kernels_path())).ones
     with torch.profiler.profile() as seen:
@@ -227,7 +248,7 @@ def test_a_call_gives_torchs_allocator_and_takes_a_result():
     [
         (negated, "resolve_neg()"),
         (lambda: ONES(2, dtype=torch.cfloat).conj(), "resolve_conj()"),
-        (lambda: ONES(2, device="meta"), "meta device"),
+        (lambda: ONES(2, device="meta"), "meta"),
         (lambda: ONES(2).to_sparse(), "to_dense()"),
         (lambda: ONES(2).to_mkldnn(), "to_dense()"),
         (lambda: torch._efficientzerotensor(2), "ZeroTensor"),

@@ -8,7 +8,9 @@
 #include <tvm/ffi/extra/json.h>
 #include <tvm/ffi/extra/module.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <exception>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -23,21 +25,20 @@ DLX_BEGIN_NAMESPACE
 namespace libtorch {
 namespace detail {
 
-inline tvm::ffi::Array<JsonObject> read_declarations(const tvm::ffi::Module& module) {
+inline JsonArray read_declarations(const tvm::ffi::Module& module) {
   const auto list = module->GetFunction("dlx_declarations");
-  tvm::ffi::Array<JsonObject> operators;
+  JsonArray operators;
   if (list.has_value()) {
     const auto text = list.value()().try_cast<tvm::ffi::String>();
     tvm::ffi::String problem;  // with it, Parse gives None instead of throwing
-    const auto all = tvm::ffi::json::Parse(text.value_or(""), &problem)
-                         .try_cast<JsonObject>()
-                         .value_or(JsonObject());
+    const auto all =
+        checked_cast<JsonObject>(tvm::ffi::json::Parse(text.value_or(""), &problem), "version");
     const auto version = member<int64_t>(all, "version");
     if (version != dlx::detail::kDeclarationVersion) {
       fail(ErrorKind::kValue, "the declarations have version ", version, ", but this kit reads ",
            dlx::detail::kDeclarationVersion, "; build the program with a later kit");
     }
-    operators = member<tvm::ffi::Array<JsonObject>>(all, "operators");
+    operators = member<JsonArray>(all, "operators");
   }
   if (operators.empty()) {
     fail(ErrorKind::kValue, "the module declares no operator; ",
@@ -67,15 +68,21 @@ inline void define(torch::Library& library, const std::string& name, const JsonO
                CppFunction::makeFromBoxedFunctor(std::move(autograd)));
 }
 
+// Torch's parser of schemas writes several lines.
+[[noreturn]] inline void fail_to_define(const std::string& name, std::string cause) {
+  std::replace(cause.begin(), cause.end(), '\n', ' ');
+  fail(ErrorKind::kValue, "cannot define ", name, ": ", cause);
+}
+
 // An argument of call() as tvm-ffi takes it.
 template <class T>
 decltype(auto) pass(Environment& environment, const T& value) {
   if constexpr (std::is_same_v<T, at::Tensor>) {
     return environment.pass(value, true);
   } else if constexpr (std::is_same_v<T, std::optional<at::Tensor>>) {
-    return value ? tvm::ffi::Any(environment.pass(*value, true)) : tvm::ffi::Any();
+    return value ? environment.pass(*value, true) : tvm::ffi::AnyView();
   } else if constexpr (std::is_convertible_v<const T&, c10::ArrayRef<at::Tensor>>) {
-    tvm::ffi::Array<tvm::ffi::Tensor> items;
+    tvm::ffi::Array<tvm::ffi::Any> items;
     for (const at::Tensor& each : value) items.push_back(environment.pass(each, true));
     return items;
   } else if constexpr (std::is_same_v<T, c10::ScalarType> || std::is_same_v<T, c10::Device>) {
@@ -95,15 +102,16 @@ inline void load_operators(const std::string& space, const tvm::ffi::Module& mod
     // Its destructor takes back all that it has defined.
     auto library = std::make_unique<torch::Library>(torch::Library::FRAGMENT, space, std::nullopt,
                                                     __FILE__, __LINE__);
-    for (const auto& declared : detail::read_declarations(module)) {
+    for (const auto& each : detail::read_declarations(module)) {
+      const auto declared = detail::checked_cast<detail::JsonObject>(each, "operators");
       name = space + "::" + detail::member<std::string>(declared, "name");
       detail::define(*library, name, declared, module);
     }
     static_cast<void>(library.release());  // NOLINT(bugprone-unused-return-value)
   } catch (const c10::Error& error) {
-    fail(ErrorKind::kValue, "cannot define ", name, ": ", error.what_without_backtrace());
+    detail::fail_to_define(name, error.what_without_backtrace());
   } catch (const std::exception& error) {
-    fail(ErrorKind::kValue, "cannot define ", name, ": ", error.what());
+    detail::fail_to_define(name, error.what());
   }
 }
 

@@ -7,7 +7,6 @@
 #include <list>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "declaration.h"
@@ -36,18 +35,15 @@ class ShapeNames {
       fail(ErrorKind::kValue, "a shape has more than ", kMostCharacters, " characters; shorten it");
     }
     std::vector<ShapeAxis> axes;
-    std::string word;
+    size_t start = 0;
     int depth = 0;
-    // Outside brackets a space ends an axis. Inside, it is kept only where it parts two names.
+    // A space ends an axis, unless it stands inside brackets.
     for (size_t at = 0; at <= shape.size(); ++at) {
-      const char each = at < shape.size() ? shape[at] : ' ';
-      depth += (each == '(' ? 1 : 0) - (each == ')' ? 1 : 0);
-      if (static_cast<unsigned char>(each) > ' ') {
-        const bool was_parted = !word.empty() && shape[at - 1] != word.back();
-        if (was_parted && is_in_name(word.back()) && is_in_name(each)) word += ' ';
-        word += each;
-      } else if (!word.empty() && (depth <= 0 || at == shape.size())) {
-        axes.push_back(parse_axis(std::exchange(word, {})));
+      if (at == shape.size() || (is_space(shape[at]) && depth <= 0)) {
+        if (at > start) axes.push_back(parse_axis(shape.substr(start, at - start)));
+        start = at + 1;
+      } else {
+        depth += (shape[at] == '(' ? 1 : 0) - (shape[at] == ')' ? 1 : 0);
       }
     }
     if (std::count_if(axes.begin(), axes.end(), is_group) > 1) {
@@ -86,8 +82,20 @@ class ShapeNames {
     return static_cast<int>(std::find(names_.begin(), names_.end(), name) - names_.begin());
   }
 
-  ShapeAxis parse_axis(std::string given) {
-    const std::string& text = texts_.emplace_back(std::move(given));
+  static bool is_space(char each) noexcept { return static_cast<unsigned char>(each) <= ' '; }
+
+  // A space stays only where it parts two names, which is an error.
+  static std::string without_spaces(const std::string& text) {
+    std::string kept;
+    for (size_t at = 0; at < text.size(); ++at) {
+      const bool parts_names = !kept.empty() && is_in_name(kept.back()) && is_in_name(text[at + 1]);
+      if (!is_space(text[at]) || parts_names) kept += text[at];
+    }
+    return kept;
+  }
+
+  ShapeAxis parse_axis(std::string_view given) {
+    const std::string& text = texts_.emplace_back(given);
     const auto leaf = [&](Kind kind, int value) {
       return ShapeAxis{ShapeTerm::leaf(kind, value), nullptr, text.c_str()};
     };
@@ -96,7 +104,8 @@ class ShapeNames {
     if (text[0] == '*' && is_name(text.substr(1))) {
       return leaf(Kind::kGroup, text[1] == '_' ? -1 : number_of(text));
     }
-    const AxisParser<Reader> parsed(text.c_str(), {this});
+    const std::string formula = without_spaces(text);
+    const AxisParser<Reader> parsed(formula.c_str(), {this});
     if (!parsed.is_valid || text == "*") {
       fail(ErrorKind::kValue, "the axis '", text, "' cannot be read; write it as _, as *name, or ",
            "with names, numbers, + - * // and brackets");

@@ -33,6 +33,7 @@ inline tvm::ffi::Any unbox(const c10::IValue& value, const c10::Type& type, bool
     fail(ErrorKind::kType, "tvm-ffi cannot take a ", value.tagKind(), "; change the schema");
   }
   tvm::ffi::Array<tvm::ffi::Any> items;
+  // By reference, since the environment borrows from the tensors in it.
   for (const c10::IValue& item : value.toListRef()) {
     items.push_back(unbox(item, *type.containedType(0), is_written, environment));
   }
@@ -42,7 +43,7 @@ inline tvm::ffi::Any unbox(const c10::IValue& value, const c10::Type& type, bool
 template <class T>
 T result_as(const tvm::ffi::Any& value, const std::string& expected) {
   auto cast = value.try_cast<T>();
-  if (!cast) {
+  if (!cast || value == nullptr) {  // tvm-ffi casts None to any object
     fail(ErrorKind::kType, "the kernel returned ", value.GetTypeKey(), ", but the schema has ",
          expected, "; make the kernel and the schema agree");
   }
@@ -79,12 +80,12 @@ inline c10::IValue box(const tvm::ffi::Any& value, const c10::Type& type) {
 
 // Calls `visit` with the value if it is a tensor, and with each tensor in it if it is a list.
 template <class Visit>
-void for_each_tensor(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
-  }
+DLX_INLINE void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  const auto visit_one = [&](const c10::IValue& each) DLX_INLINE_LAMBDA {
+    if (each.isTensor() && each.toTensor().defined()) visit(each.toTensor());
+  };
+  if (!value.isList()) return visit_one(value);
+  for (const c10::IValue& item : value.toListRef()) visit_one(item);
 }
 
 }  // namespace libtorch::detail

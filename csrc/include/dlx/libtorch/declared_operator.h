@@ -21,17 +21,23 @@ DLX_BEGIN_NAMESPACE
 namespace libtorch::detail {
 
 using JsonObject = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::Any>;
+using JsonArray = tvm::ffi::Array<tvm::ffi::Any>;
+
+// tvm-ffi itself would cast a null to any object.
+template <class T>
+T checked_cast(const tvm::ffi::Any& json, const char* key) {
+  auto value = json.try_cast<T>();
+  if (!value || json == nullptr) {
+    fail(ErrorKind::kValue, "the declarations are damaged at \"", key, "\"; rebuild the module");
+  }
+  return *std::move(value);
+}
 
 // Empty where the object lacks a member that is not required.
 template <class T>
 T member(const JsonObject& object, const char* key, bool is_required = true) {
-  const auto found = object.find(key);
-  if (found == object.end() && !is_required) return T();
-  auto value = found == object.end() ? std::nullopt : (*found).second.try_cast<T>();
-  if (!value) {
-    fail(ErrorKind::kValue, "the declarations are damaged at \"", key, "\"; rebuild the module");
-  }
-  return *std::move(value);
+  if (object.count(key) != 0) return checked_cast<T>(object.at(key), key);
+  return is_required ? checked_cast<T>({}, key) : T();
 }
 
 inline bool is_mutated(const c10::Argument& argument) {
@@ -64,6 +70,7 @@ class DeclaredOperator : public c10::OperatorKernel {
     }
     shapes_ = std::make_unique<DeclaredShapes>(shapes, schema_.arguments(), names);
     for (const std::string& each : names) outputs_.push_back(read_output(each, outputs));
+    has_shapes_or_outputs_ = !shapes.empty() || !outputs.empty();
   }
 
   // The operator's, which returns the outputs instead of taking them.
@@ -78,7 +85,7 @@ class DeclaredOperator : public c10::OperatorKernel {
     } catch (const Error& error) {
       fail(error.kind(), schema_.name(), "(): ", error.what());
     }
-    torch::jit::drop(*stack, count);
+    for (size_t at = 0; at < count; ++at) stack->pop_back();
     for (c10::IValue& each : results) stack->push_back(std::move(each));
   }
 
@@ -100,6 +107,7 @@ class DeclaredOperator : public c10::OperatorKernel {
         sources_.push_back({true, static_cast<size_t>(output - outputs.begin()), true});
       } else {
         sources_.push_back({false, kept.size(), is_mutated(each)});
+        if (is_mutated(each)) mutated_.push_back(kept.size());
         kept.push_back(each);
       }
     }
@@ -164,32 +172,38 @@ class DeclaredOperator : public c10::OperatorKernel {
     return at::empty(shapes_->shape_of(output.name, sizes), options);
   }
 
-  void call(const c10::IValue* values, Results& results) const {
+  DLX_NOINLINE void prepare(const c10::IValue* values, Results& results) const {
     NamedSizes sizes;
     shapes_->match(values, sizes);
     for (const Output& each : outputs_) results.emplace_back(allocate(each, values, sizes));
+  }
+
+  DLX_INLINE void call(const c10::IValue* values, Results& results) const {
+    if (has_shapes_or_outputs_) prepare(values, results);
     Environment environment;
-    c10::SmallVector<tvm::ffi::Any, 16> passed;
-    for (const Source& source : sources_) {
-      const c10::Argument& argument = own_.arguments()[passed.size()];
-      const c10::IValue& value = (source.is_output ? results.data() : values)[source.position];
-      try {
-        passed.push_back(unbox(value, *argument.real_type(), source.is_written, environment));
-      } catch (const Error& error) {
-        fail(error.kind(), argument.name(), ": ", error.what());
+    c10::SmallVector<tvm::ffi::AnyView, 16> passed;
+    c10::SmallVector<tvm::ffi::Any, 16> owned;  // what is no plain tensor
+    try {
+      for (const Source& source : sources_) {
+        const c10::IValue& value = (source.is_output ? results.data() : values)[source.position];
+        if (value.isTensor() && value.toTensor().defined()) {
+          passed.push_back(environment.pass(value.toTensor(), source.is_written));
+        } else {
+          const c10::Type& type = *own_.arguments()[passed.size()].real_type();
+          passed.push_back(owned.emplace_back(unbox(value, type, source.is_written, environment)));
+        }
       }
+    } catch (const Error& error) {
+      fail(error.kind(), own_.arguments()[passed.size()].name(), ": ", error.what());
     }
     // Before the kernel runs, since it may fail after it has begun to write.
-    for (const Source& source : sources_) {
-      if (source.is_output || !source.is_written) continue;
-      for_each_tensor(values[source.position], [](const at::Tensor& tensor) {
+    for (const size_t position : mutated_) {
+      for_each_tensor(values[position], [](const at::Tensor& tensor) {
         if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
       });
     }
     tvm::ffi::Any returned;
-    // An Any has the layout of an AnyView.
-    function_.CallPacked(reinterpret_cast<const tvm::ffi::AnyView*>(passed.data()),
-                         static_cast<int32_t>(passed.size()), &returned);
+    function_.CallPacked(passed.data(), static_cast<int32_t>(passed.size()), &returned);
     if (DLX_UNLIKELY(!own_.returns().empty() || returned != nullptr)) {
       take_results(returned, values, results);
     }
@@ -236,8 +250,10 @@ class DeclaredOperator : public c10::OperatorKernel {
   c10::FunctionSchema own_;  // the function's, which takes the outputs
   c10::FunctionSchema schema_;
   std::vector<Source> sources_;
+  std::vector<size_t> mutated_;  // among the operator's arguments
   std::vector<Output> outputs_;
   std::unique_ptr<DeclaredShapes> shapes_;
+  bool has_shapes_or_outputs_;
 };
 
 }  // namespace libtorch::detail

@@ -53,11 +53,23 @@ class NoGradient : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& self, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
+    bool is_plain = true;
+    for (const c10::IValue& each : torch::jit::last(*stack, gets_history_.size())) {
+      for_each_tensor(each, [&](const at::Tensor& tensor) DLX_INLINE_LAMBDA {
+        is_plain &= tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr;
+      });
+    }
+    if (!is_plain) return call_and_record(self, keys, stack);
+    self.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+  }
+
+ private:
+  DLX_NOINLINE void call_and_record(const c10::OperatorHandle& self, c10::DispatchKeySet keys,
+                                    torch::jit::Stack* stack) const {
     const size_t first = stack->size() - gets_history_.size();
     std::vector<at::Tensor> sources;
     for (size_t at = first; at < stack->size(); ++at) {
       for_each_tensor((*stack)[at], [&](const at::Tensor& tensor) {
-        if (tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr) return;
         if (tensor._fw_grad(0).defined()) {
           fail(ErrorKind::kRuntime, self.schema().name(),
                " has no forward-mode derivative in C++; pass the primal");
@@ -79,10 +91,9 @@ class NoGradient : public c10::OperatorKernel {
     }
   }
 
- private:
   // A parameter can get no history. It may be updated only where nothing else needs a gradient.
   std::vector<at::Tensor> find_written(const c10::OperatorHandle& self, const c10::IValue* values,
-                                       const std::vector<at::Tensor>& sources) const {
+                                       at::TensorList sources) const {
     std::vector<at::Tensor> written;
     for (size_t at = 0; at < gets_history_.size(); ++at) {
       if (gets_history_[at] == 0) continue;

@@ -56,7 +56,8 @@ constexpr bool is_plain_value() noexcept {
 template <class T>
 DLX_INLINE T cast_value(tvm::ffi::AnyView given, const std::string& name, const char* expected) {
   auto value = given.try_cast<T>();
-  if (DLX_UNLIKELY(!value)) fail_type(given, name, expected);
+  // tvm-ffi casts None to any object.
+  if (DLX_UNLIKELY(!value || given.type_index() == kTVMFFINone)) fail_type(given, name, expected);
   return *std::move(value);
 }
 
