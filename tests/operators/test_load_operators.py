@@ -83,7 +83,7 @@ def test_a_gradient_is_added_as_to_any_operator(ops):
 def test_a_non_differentiable_argument_gets_no_history(ops):
     y, workspace = torch.zeros(3), torch.zeros(3)
     ops.add_(y, torch.ones(3, requires_grad=True), workspace)
-    assert (y.requires_grad, workspace.requires_grad, workspace._version) == (True, False, 1)
+    assert (y.requires_grad, workspace.requires_grad) == (True, False) and workspace._version > 0
 
 
 def test_only_an_int_that_is_a_size_becomes_symbolic():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import keyword
 import re
 import sys
 from collections.abc import Callable
@@ -50,11 +49,15 @@ class TypedKernel:
         """`layout_error` is what the kernel raises for strides that it does not take."""
         self._stored, self._name, self._layout_error = stored, stored.name, layout_error
         self.schema = stored.schema
-        self._signature = Signature(self._name, torch.parse_schema(f"kernel{self.schema}"), {})
+        try:
+            self._signature = Signature(self._name, torch.parse_schema(f"kernel{self.schema}"), {})
+        except RuntimeError:
+            raise ValueError(
+                f"torch cannot read the schema of {self._name}, which is {self.schema}; "
+                "change a name or a default that is not valid in Python"
+            ) from None
         parameters = self._signature.parameters
         self._places = {each.name: at for at, each in enumerate(parameters)}
-        if not all(name.isidentifier() and not keyword.iskeyword(name) for name in self._places):
-            raise ValueError(f"{self._name} has a name that is not valid in Python; rename that")
         self._inputs = [each for each in stored.typed if each.role in ("in", "inout")]
         self._outputs = [each for each in stored.typed if each.role == "out"]
         names: dict[str, int] = {}
