@@ -171,6 +171,11 @@ def test_a_parameter_is_written_only_where_nothing_else_needs_a_gradient(ops):
     assert (weight.tolist(), weight.grad_fn) == ([2] * 3, None)
 
 
+def test_a_non_differentiable_argument_may_have_no_history(ops):
+    with pytest.raises(RuntimeError, match="workspace, which is non_differentiable but has a"):
+        ops.add_(ONES(3), ONES(3), ONES(3, requires_grad=True) * 2)
+
+
 def test_a_tangent_is_not_dropped(ops):
     forward_ad = torch.autograd.forward_ad
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import pickle
 import types
 
 import pytest
@@ -135,6 +136,23 @@ def test_the_values_of_typed_kernels(ops):
     assert ops.echo(X[0, 0], 3, True, "a") == (3, True, "a", [1, 2], None)
 
 
+def test_the_outputs_may_be_given(ops):
+    out = torch.empty(2, 3)
+    assert ops.scale(X, out=out) is out and torch.equal(out, 2 * X)
+    assert ops.affine(X, scale=3, y=out) is out and torch.equal(out, 3 * X)
+    with pytest.raises(ValueError, match="shares memory"):
+        ops.affine(out, y=out)
+
+
+def test_an_output_with_the_dtype_of_an_argument():
+    schema = "(Tensor(a!) y, Tensor x, ScalarType kind) -> ()"
+    declared = {"schema": schema, "outputs": {"y": "kind"}, "shapes": {"x": "n", "y": "2*n"}}
+    y = load_operators("cast", module_declaring(listing({"name": "f", **declared}))).f(
+        X[0], torch.int8
+    )
+    assert (y.shape, y.dtype) == ((6,), torch.int8)
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_the_fake_of_a_typed_kernel_refuses_what_it_does(ops, device):
     x = X.to(device)
@@ -151,6 +169,11 @@ def test_each_form_of_a_module(monkeypatch):
     monkeypatch.chdir(path.parent)
     for given in (path, str(path), os.fsencode(path), path.name, kernels()):
         assert torch.equal(load_operators("forms", given).scale(X), 2 * X)
+
+
+def test_a_pickle_names_the_module_that_loaded_the_operator(ops):
+    assert pickle.loads(pickled := pickle.dumps(ops.scale)) is ops.scale
+    assert __name__.encode() in pickled
 
 
 def test_a_nanobind_module():

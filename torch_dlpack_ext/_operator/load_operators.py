@@ -9,14 +9,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from . import self_test
 from .custom_op import custom_op
-from .defining.definition import CustomOp, Level
+from .defining.level import Level
+from .defining.operator import CustomOp
+from .defining.registry import defining_module
 from .kernels import typed
 from .routes.attach import find_overload
-from .schema.signature import Signature
 from .schema.stored import Stored, read_declarations
 from .torch_internals import names
 
@@ -66,18 +65,13 @@ def _define(name: str, stored: Stored, function: Callable[..., Any]) -> CustomOp
     # tvm-ffi has no BufferError.
     kernel = typed.TypedKernel(stored, layout_error=ValueError) if stored.typed else None
     stored = kernel.with_outputs() if kernel else stored
-    parameters = Signature(name, torch.parse_schema(f"kernel{stored.schema}"), {}).parameters
-    options: dict[str, Any] = {}
-    if stored.non_differentiable:
-        options["non_differentiable"] = stored.non_differentiable
     operator = custom_op(
         name,
         function,
-        mutates_args=[each.name for each in parameters if each.is_mutated],
         schema=stored.schema,
         outputs=stored.outputs,
         shapes=stored.shapes,
-        **options,
+        non_differentiable=stored.non_differentiable,
     )
     if kernel and kernel.has_fake:
         operator.register_fake(kernel.fake)
@@ -136,6 +130,7 @@ def load_operators(namespace: str, module: Any, /) -> types.SimpleNamespace:
         raise ValueError(f"the module declares {name} {count} times; keep one declaration")
     for stored, function in kernels:
         _check(f"{namespace}::{stored.name}", stored, function)
-    return types.SimpleNamespace(
-        **{each.name: _define(f"{namespace}::{each.name}", each, it) for each, it in kernels}
-    )
+    operators = {each.name: _define(f"{namespace}::{each.name}", each, it) for each, it in kernels}
+    for operator in operators.values():
+        operator._defining_module = defining_module(sys._getframe(1))  # which a pickle imports
+    return types.SimpleNamespace(**operators)

@@ -77,7 +77,7 @@ auto name_kernel(const Variants& variants, const char* const (&entries)[kCount])
   static_assert(kNames == decltype(kernel)::kNamed,
                 "give a name, as in \"x\", for each parameter but OnGpu and OnAnyDevice");
   auto name = kernel.names.begin();
-  for (const std::string entry : entries) {
+  for (const std::string_view entry : entries) {
     if (entry != "*") *name++ = name_in(entry);
   }
   return kernel;

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
@@ -47,14 +48,16 @@ class NoGradient : public c10::OperatorKernel {
     }
     for (const c10::Argument& each : schema.arguments()) {
       const bool is_exempt = std::count(exempt.begin(), exempt.end(), each.name()) != 0;
-      gets_history_.push_back(is_mutated(each) && !is_exempt ? 1 : 0);
+      writes_.push_back(is_exempt          ? Write::kExempt
+                        : is_mutated(each) ? Write::kRecorded
+                                           : Write::kNone);
     }
   }
 
   void operator()(const c10::OperatorHandle& self, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
     bool is_plain = true;
-    for (const c10::IValue& each : torch::jit::last(*stack, gets_history_.size())) {
+    for (const c10::IValue& each : torch::jit::last(*stack, writes_.size())) {
       for_each_tensor(each, [&](const at::Tensor& tensor) DLX_INLINE_LAMBDA {
         is_plain &= tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr;
       });
@@ -66,7 +69,7 @@ class NoGradient : public c10::OperatorKernel {
  private:
   DLX_NOINLINE void call_and_record(const c10::OperatorHandle& self, c10::DispatchKeySet keys,
                                     torch::jit::Stack* stack) const {
-    const size_t first = stack->size() - gets_history_.size();
+    const size_t first = stack->size() - writes_.size();
     std::vector<at::Tensor> sources;
     for (size_t at = first; at < stack->size(); ++at) {
       for_each_tensor((*stack)[at], [&](const at::Tensor& tensor) {
@@ -95,21 +98,30 @@ class NoGradient : public c10::OperatorKernel {
   std::vector<at::Tensor> find_written(const c10::OperatorHandle& self, const c10::IValue* values,
                                        at::TensorList sources) const {
     std::vector<at::Tensor> written;
-    for (size_t at = 0; at < gets_history_.size(); ++at) {
-      if (gets_history_[at] == 0) continue;
+    for (size_t at = 0; at < writes_.size(); ++at) {
+      if (writes_[at] == Write::kNone) continue;
       for_each_tensor(values[at], [&](const at::Tensor& tensor) {
         const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
-        if (!base.is_leaf() || !base.requires_grad()) return written.push_back(tensor);
-        if (sources.size() == 1) return;
+        const char* problem = nullptr;
+        if (base.is_leaf() && base.requires_grad()) {
+          if (writes_[at] == Write::kRecorded && sources.size() > 1)
+            problem = "a leaf that requires grad";
+        } else if (writes_[at] == Write::kRecorded) {
+          written.push_back(tensor);
+        } else if (tensor.requires_grad()) {
+          problem = "which is non_differentiable but has a history";
+        }
+        if (problem == nullptr) return;
         fail(ErrorKind::kRuntime, self.schema().name(), " writes to ",
-             self.schema().arguments()[at].name(),
-             ", a leaf that requires grad; call it under torch::NoGradGuard");
+             self.schema().arguments()[at].name(), ", ", problem,
+             "; call it under torch::NoGradGuard");
       });
     }
     return written;
   }
 
-  std::vector<char> gets_history_;  // for each argument
+  enum class Write : uint8_t { kNone, kRecorded, kExempt };
+  std::vector<Write> writes_;  // for each argument
 };
 
 }  // namespace libtorch::detail

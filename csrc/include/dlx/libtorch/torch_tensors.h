@@ -92,7 +92,7 @@ class LentTensor : public tvm::ffi::TensorObj {
                                          Key::AutocastCUDA,
                                          Key::Python,
                                          Key::PythonTLSSnapshot};
-    const uint64_t others = ~(kPlain.raw_repr() | c10::full_backend_mask);
+    const uint64_t others = ~(c10::DispatchKeySet(kPlain).raw_repr() | c10::full_backend_mask);
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     const c10::Storage& storage = impl.unsafe_storage();
     if (DLX_UNLIKELY((impl.key_set().raw_repr() & others) != 0 || !storage || impl.is_meta())) {

@@ -84,8 +84,8 @@ inline std::string json_parameter(std::string_view name, const std::vector<Param
 }
 
 // The name in an entry such as "eps=1e-6".
-inline std::string name_in(const std::string& entry) {
-  return entry.substr(0, entry.find_first_of(" ="));
+inline std::string name_in(std::string_view entry) {
+  return std::string(entry.substr(0, entry.find_first_of(" =")));
 }
 
 struct SpeltParameter {

@@ -96,7 +96,7 @@ TypedKernel<Functions...> kernel_of(const std::tuple<Functions...>& variants) {
 }
 
 template <class... Elements, class Choose>
-constexpr auto for_dtypes(Choose choose) {
+constexpr auto for_dtypes(Choose choose) noexcept {
   return std::tuple_cat(as_variants(choose(static_cast<Elements*>(nullptr)))...);
 }
 
@@ -105,7 +105,7 @@ constexpr auto for_dtypes(Choose choose) {
 // One kernel from several functions that differ in their dtypes or their device. A call runs the
 // first that fits its tensors.
 template <class... Functions>
-constexpr auto variants(Functions... functions) {
+constexpr auto variants(Functions... functions) noexcept {
   return std::tuple_cat(detail::as_variants(functions)...);
 }
 
