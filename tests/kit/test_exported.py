@@ -11,6 +11,7 @@ from support.declared import kernels, kernels_path
 from support.extras import require_program
 from tools import cxx
 
+pytestmark = pytest.mark.once
 X = torch.arange(6.0).reshape(2, 3)
 ONES = torch.ones
 
@@ -102,7 +103,6 @@ def test_16_bit_floats_convert_as_torchs(name, dtype):
     assert_same_bits(kernels()[f"to_{name}"](floats), floats.to(dtype))
 
 
-@pytest.mark.once
 def test_what_cannot_be_exported_does_not_compile(tmp_path):
     require_program("g++")
     (source := tmp_path / "unit.cpp").write_text(

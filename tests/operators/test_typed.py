@@ -96,7 +96,7 @@ def test_bad_definitions():
     with pytest.raises(ValueError, match="move them to one device"):
         custom_op("typed::add_", typed_kernels().add_)(X.to("meta"), X)
     with pytest.raises(TypeError, match="needs mutates_args"):
-        custom_op("typed::other", lambda x: x, schema="(Tensor x) -> Tensor")
+        custom_op("typed::other", lambda x: x)
 
 
 def test_without_the_library():
