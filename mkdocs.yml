@@ -24,7 +24,6 @@ nav:
   - docs/shapes.md
   - docs/compilers.md
   - docs/kit.md
-  - docs/python.md
   - docs/table.md
   - docs/differences.md
   - docs/checker.md
