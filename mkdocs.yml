@@ -16,6 +16,7 @@ nav:
   - docs/concepts.md
   - docs/tutorial.md
   - docs/tutorial-cpp.md
+  - docs/library.md
   - docs/how-to.md
   - docs/accelerate.md
   - docs/operators.md
@@ -23,7 +24,6 @@ nav:
   - docs/shapes.md
   - docs/compilers.md
   - docs/kit.md
-  - docs/python.md
   - docs/table.md
   - docs/differences.md
   - docs/checker.md
