@@ -1,5 +1,5 @@
 // Tensor.__dlpack_device__: the original's answers, remembered per device.
-#include "functions.h"
+#include "conversions.h"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 

@@ -1,6 +1,6 @@
 // Tensor.__dlpack__ and torch.utils.dlpack.to_dlpack. Torch's own keep the last word on arguments,
 // refusals and streams.
-#include "functions.h"
+#include "conversions.h"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 

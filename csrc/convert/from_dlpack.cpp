@@ -1,5 +1,5 @@
 // from_dlpack, step 4 of 4: the tensor. The steps before it are in import_*.h.
-#include "functions.h"
+#include "conversions.h"
 
 #include <c10/core/InferenceMode.h>
 

@@ -1,4 +1,4 @@
-#include "functions.h"
+#include "conversions.h"
 
 #include <dlx/python/arguments.h>
 #include <dlx/python/capsule.h>

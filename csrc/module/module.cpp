@@ -2,7 +2,7 @@
 
 #include <dlx/python/guard.h>
 
-#include "../convert/functions.h"
+#include "../convert/conversions.h"
 #include "../convert/native_method.h"
 #include "../torch/current_stream.h"
 #include "../torch/torch_table.h"

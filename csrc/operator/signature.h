@@ -1,7 +1,7 @@
 // An operator's schema, and binding a call's arguments to it.
 #pragma once
 
-#include "internals.h"
+#include "dispatcher_internals.h"
 
 #include <ATen/core/function_schema.h>
 

@@ -1,7 +1,7 @@
 // The objects of torch's Python half that a decision needs. torch_internals.py finds them.
 #pragma once
 
-#include "internals.h"
+#include "dispatcher_internals.h"
 
 #include "reader.h"
 

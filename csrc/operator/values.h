@@ -3,7 +3,7 @@
 // The usual forms are recognised here. For any other, torch's own conversion has the word.
 #pragma once
 
-#include "internals.h"
+#include "dispatcher_internals.h"
 
 #include <ATen/core/ivalue.h>
 #include <ATen/core/jit_type.h>

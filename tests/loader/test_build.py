@@ -167,7 +167,7 @@ def test_a_library_that_fails_only_in_this_program_is_built_once(installation):
 
 
 def test_a_torch_that_breaks_the_operators_still_gets_the_table(installation):
-    source = installation.sources / "csrc/operator/internals.h"
+    source = installation.sources / "csrc/operator/dispatcher_internals.h"
     source.write_text(f"#error this torch has changed\n#include <gone>\n{source.read_text()}")
     code = """if True:
         import torch, torch_dlpack_ext as ours

@@ -4,7 +4,7 @@
 // memory or resize it, and since a kernel may keep it or return it.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <atomic>
 #include <cstddef>

@@ -1,7 +1,7 @@
 // A kernel, and how an operator's arguments become its own.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <cstddef>
 #include <cstdint>

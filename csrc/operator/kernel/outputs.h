@@ -1,7 +1,7 @@
 // An argument of a kernel that its operator allocates.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <cstddef>
 #include <cstdint>

@@ -1,7 +1,7 @@
 // Holding a kernel's result against the schema.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <cstddef>
 

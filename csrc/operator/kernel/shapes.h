@@ -1,7 +1,7 @@
 // An operator's declared shapes, held against the arguments of a call.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <c10/util/SmallVector.h>
 #include <dlx/shape.h>

@@ -1,7 +1,7 @@
 // Calling a tvm-ffi function with no Python in between, and with all that tvm-ffi's own call gives.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <bitset>
 #include <cstddef>

@@ -1,7 +1,7 @@
 // The kernels that a keyed LazyKernel has loaded so far, and picking one for a call.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <dlx/shape.h>
 

@@ -1,8 +1,8 @@
 #include "boxed.h"
 
-#include <dlx/python/guard.h>
-
+#include <chrono>
 #include <exception>
+#include <thread>
 #include <utility>
 
 #include "scopes.h"
@@ -38,7 +38,8 @@ DLX_INLINE std::exception_ptr error_of(const Body& body) noexcept {
     body();
     return nullptr;
   } catch (...) {
-    py::detail::describe_exception([](dlx::ErrorKind, const char*) {});
+    // The unwinding with which Python ends a thread is no C++ exception, and must not go on.
+    while (!std::current_exception()) std::this_thread::sleep_for(std::chrono::hours(1));
     return std::current_exception();
   }
 }

@@ -4,7 +4,7 @@
 // follows, with its own conversions and its own errors.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <ATen/core/stack.h>
 

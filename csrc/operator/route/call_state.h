@@ -1,7 +1,7 @@
 // One call of an operator: what decide() has found out, for run() to use.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <ATen/record_function.h>
 

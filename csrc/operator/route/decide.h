@@ -5,7 +5,7 @@
 // "Guard" in turn, and expects a test to fail.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <c10/core/GradMode.h>
 #include <c10/core/SafePyObject.h>

@@ -5,7 +5,7 @@
 // or a kernel alive: a replaced operator must be free to go.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <atomic>
 #include <memory>

@@ -5,7 +5,7 @@
 // would have to hide again.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include "call_state.h"
 

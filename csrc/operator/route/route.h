@@ -4,7 +4,7 @@
 // that are running keep the old one alive. All here needs the GIL.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <optional>
 #include <vector>

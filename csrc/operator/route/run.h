@@ -1,7 +1,7 @@
 // Carries out a decision. A call runs once, and only goes forward.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include "call_state.h"
 #include "decide.h"

@@ -1,7 +1,7 @@
 // Changes of a thread's state that last for a scope.
 #pragma once
 
-#include "../internals.h"
+#include "../dispatcher_internals.h"
 
 #include <ATen/ThreadLocalState.h>
 
