@@ -37,23 +37,23 @@ class ForkSafeLock:
 lock = ForkSafeLock()
 
 
-@functools.cache
-def _made_once() -> Operators:
-    assert library.loaded is not None
-    return library.loaded.operators(names())
+_made: list[Operators] = []  # at most one
 
 
 def native() -> Operators | None:
     """None where the library, its operators' part or one of torch's names is missing."""
     if not hasattr(library.loaded, "operators") or names().missing:
         return None
-    with lock:
-        return _made_once()
+    if not _made:
+        with lock:
+            if not _made and library.loaded is not None:
+                _made.append(library.loaded.operators(names()))
+    return _made[0]
 
 
 def hidden_from_dynamo(function: Callable[..., Result]) -> Callable[..., Result]:
     """Torch's own wrapper imports Dynamo and takes a microsecond, so it serves only when needed."""
-    hidden: Callable[..., Result] = names().disable_dynamo(lambda *a, **k: function(*a, **k))
+    hidden: Callable[..., Result] = names().disable_dynamo(functools.partial(function))
     module = native()
     return module.unless_frames_are_hooked(function, hidden) if module else hidden
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
 from typing import Any
 
 import torch
@@ -21,32 +21,33 @@ class AutogradKernel:
         self._overload, self._signature, self.recorder = overload, signature, recorder
 
     def call(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        internals, name = names(), self._signature.name
-
-        def run(given: Iterable[Any] = args) -> Any:
-            keys_after = keys & internals.keys_after_autograd
-            return internals.redispatch(self._overload, keys_after, *given, **kwargs)
-
-        tensors = tensors_in(*args, *kwargs.values())
+        internals, tensors = names(), tensors_in(*args, *kwargs.values())
+        keys &= internals.keys_after_autograd
         with internals.without_overrides():
-            has_tangent = any_has_tangent(tensors)
-            if has_tangent:
+            is_recorded = any_has_tangent(tensors)
+            if is_recorded:
                 self._check_tangents(args)
-            needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        if needs_gradient or has_tangent:
-            if tensors_in(*kwargs.values()):
-                raise RuntimeError(
-                    f"{name} has out= arguments, so it has no gradient, but an argument requires "
-                    "one; call it under torch.no_grad()"
-                )
-            # From torch 2.14 the kernel would get the very lists that setup_context does.
-            copies = [each.copy() if type(each) is list else each for each in args]
-            return self.recorder.record_run(lambda: run(copies), args, kwargs)
+            elif torch.is_grad_enabled():
+                is_recorded = True in [each.requires_grad for each in tensors]
+        if is_recorded:
+            return self._record(keys, args, kwargs)
         with internals.below_autograd():
             # The next level of a transform may still need a gradient.
             if CUSTOM_OP_RULES.runs_without_grad_mode and not internals.is_transforming():
-                return torch.no_grad()(run)()
-            return run()
+                with torch.no_grad():
+                    return internals.redispatch(self._overload, keys, *args, **kwargs)
+            return internals.redispatch(self._overload, keys, *args, **kwargs)
+
+    def _record(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if tensors_in(*kwargs.values()):
+            raise RuntimeError(
+                f"{self._signature.name} has out= arguments, so it has no gradient, but an "
+                "argument requires one; call it under torch.no_grad()"
+            )
+        # From torch 2.14 the kernel would get the very lists that setup_context does.
+        copies = [each.copy() if type(each) is list else each for each in args]
+        run = functools.partial(names().redispatch, self._overload, keys, *copies, **kwargs)
+        return self.recorder.record_run(run, args, kwargs)
 
     def _check_tangents(self, args: tuple[Any, ...]) -> None:
         signature = self._signature

@@ -48,6 +48,8 @@ class CustomOp(_TorchDefinition):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Dynamo traces this. Other callers get here only if no route has taken the call."""
+        if not kwargs:
+            return self._overload(*args)
         buffers = {name: kwargs.pop(name, None) for name in self._buffers}
         if any(each is not None for each in buffers.values()):
             return self._out_overload(*args, **kwargs, **buffers)

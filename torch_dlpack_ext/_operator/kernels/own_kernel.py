@@ -76,6 +76,7 @@ class OwnKernel(Kernel):
         self._given, self._declaration, self._on_load = given, declaration, on_load
         self._variants: dict[Key, Variant] = {}
         self.outputs, self.shapes = declaration.outputs.each, declaration.shapes
+        self._positions = [each.position for each in self.outputs]
         self.translate_memory_error = _translate_memory_error
         if isinstance(given, LazyKernel):
             self.function = self._load_and_call
@@ -143,7 +144,7 @@ class OwnKernel(Kernel):
         if self.outputs or self.shapes or len(args) != len(signature.parameters):
             values = signature.bind(args, kwargs)
             allocated = buffers or self._declaration.outputs.allocate(values)
-            outputs = {each.position: t for each, t in zip(self.outputs, allocated, strict=True)}
+            outputs = dict(zip(self._positions, allocated, strict=True))
             positional, keywords = self.convention.arrange(values, outputs, len(args), kwargs)
         try:
             result = self.function(*positional, **keywords)

@@ -74,6 +74,8 @@ class Convention:
             outputs[at] if source == OUTPUT else values[source]
             for at, source in enumerate(self.sources)
         ]
+        if not (self.omitted or self.keywords):
+            return arguments, {}
         count = self.positional
         while count and (last := self.sources[count - 1]) in self.omitted and last >= passed:
             count -= 1

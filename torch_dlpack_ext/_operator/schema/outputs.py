@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
     def allocate(self) -> torch.Tensor:
         try:
-            return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+            return torch.empty(size=self.shape, dtype=self.dtype, device=self.device)
         except RuntimeError as error:
             if _NO_ROOM.search(str(error)):
                 raise OutOfMemoryError(*error.args) from error
@@ -142,7 +142,7 @@ class Outputs:
         return [self._layout_of(each, shapes.get(each.name), values) for each in self.each]
 
     def allocate(self, values: Sequence[Any]) -> list[torch.Tensor]:
-        return [each.allocate() for each in self.layouts(values)]
+        return [*map(Layout.allocate, self.layouts(values))]
 
     def _layout_of(self, output: Output, shape: Any, values: Sequence[Any]) -> Layout:
         if output.like is not None:

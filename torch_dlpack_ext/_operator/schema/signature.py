@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+_SEQUENCES = (list, tuple)
+
 # A schema gives these defaults by their numbers.
 _ENUMERATIONS = {
     "Layout": (
@@ -143,5 +145,10 @@ class Signature:
 
 
 def tensors_in(*values: object) -> list[torch.Tensor]:
-    items = (item for v in values for item in (v if isinstance(v, list | tuple) else [v]))
-    return [item for item in items if isinstance(item, torch.Tensor)]
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, _SEQUENCES):
+            tensors += [item for item in value if isinstance(item, torch.Tensor)]
+    return tensors

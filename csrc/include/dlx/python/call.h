@@ -80,8 +80,20 @@ class Call {
   // The tensor as an array of the caller's framework.
   Ref result(Tensor tensor) const {
     check_gil("result");
-    return table_.can_import() ? table_.import_no_sync(std::move(tensor))
-                               : detail::deliver(std::move(tensor), caller_);
+    if (!table_.can_import()) return detail::deliver(std::move(tensor), caller_);
+    const detail::FoundTable& found = detail::find_table(caller_);
+    if (!found.is_of_the_kit || found.api != table_.raw()) {
+      return table_.import_no_sync(std::move(tensor));
+    }
+    // Without a stand-in, the table recognises what it has allocated, and the array can grow.
+    DLManagedTensorVersioned* managed = tensor.release();
+    void* object = nullptr;
+    if (DLX_UNLIKELY(table_.raw()->managed_tensor_to_py_object_no_sync(managed, &object) != 0)) {
+      PythonError error;
+      Tensor::adopt(managed);
+      throw std::move(error);
+    }
+    return Ref::steal(static_cast<PyObject*>(object));
   }
 
   // What release_gil() returns.

@@ -53,6 +53,7 @@ struct FoundTable {
   WriteSlot note_write;
   // Whether the type is a torch tensor whose exports must go through StockTorch.
   bool is_stock_torch;
+  bool is_of_the_kit;  // such a table never frees a tensor that it fails to import
 };
 
 // The attribute of the most derived class that has either name, so a subclass's own table wins.
@@ -102,6 +103,7 @@ DLX_NOINLINE inline FoundTable search_table(PyTypeObject* type) {
   found.export_read_only = extended.export_read_only;
   found.note_write = extended.note_write;
   const bool is_torch = derives_from(type, "torch._C.TensorBase");
+  found.is_of_the_kit = extended.mark != 0;
   found.is_stock_torch = is_torch && extended.mark == 0;
   const bool notes_in_python = is_torch && found.note_write == nullptr;
   if (notes_in_python) found.note_write = StockTorch::note_write;
