@@ -17,9 +17,10 @@ OPENING = """\
 
 Every public name in Python stands here. For C++, read the comments in
 [`typed.h`](../csrc/include/dlx/typed.h), [`nanobind.h`](../csrc/include/dlx/nanobind.h),
-[`tvm_ffi.h`](../csrc/include/dlx/tvm_ffi.h), [`libtorch.h`](../csrc/include/dlx/libtorch.h) and what
-[`dlx.h`](../csrc/include/dlx/dlx.h) and [`python.h`](../csrc/include/dlx/python.h) include, or the
-pages that `make docs` generates from them. A name that neither has is private."""
+[`tvm_ffi.h`](../csrc/include/dlx/tvm_ffi.h), [`libtorch.h`](../csrc/include/dlx/libtorch.h)
+and what [`dlx.h`](../csrc/include/dlx/dlx.h) and [`python.h`](../csrc/include/dlx/python.h)
+include, or the pages that `make docs` generates from them.
+A name that neither has is private."""
 _STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 _WIDTH = 100
 _CONSTRUCTED_BY_USERS = ("LazyKernel",)

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import os
 import shlex
 import sys
 import sysconfig
@@ -15,10 +14,11 @@ import torch
 from _torch_dlpack_ext import library, tables
 from _torch_dlpack_ext.failure import UnavailableError
 
-from . import get_include, status
+from . import get_include, profile, status
 from ._operator import self_test
 from ._operator.accelerate import accelerate_from_environment
-from ._operator.profiling.workers import profile_with_workers
+from ._operator.profiling.workers import profile_command
+from ._program import command_for
 
 _NO_AUTOLOAD = "`import torch` does not attach it here; import torch_dlpack_ext before tvm_ffi"
 
@@ -109,23 +109,18 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _profile(arguments: argparse.Namespace) -> int:
-    from ._program import Program
-
-    command = os.getpid()
     try:
-        program = Program(arguments.program, arguments.module)
+        command = command_for(arguments.program, arguments.module)
         if arguments.output:
             arguments.output.touch()  # rather than fail after a long run
         library.obtain()
         library.install()
-        accelerate_from_environment()
-        with profile_with_workers() as result:
-            code = program.run()
+        with profile():  # raises here where the program could not be profiled
+            pass
+        code, result = profile_command(command)
     except (OSError, ValueError, RuntimeError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    if os.getpid() != command:  # a fork of the program, which has returned from it too
-        return code
     text = result.to_json() if arguments.json else str(result)
     if arguments.output:
         arguments.output.write_text(f"{text}\n", encoding="utf-8")

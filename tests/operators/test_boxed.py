@@ -1,6 +1,7 @@
 """The boxed route, each case against torch's own call, which `operator.__call__` still is."""
 
 import functools
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from support import needs_torch, run_python
 from support.operators import python_frames_of
@@ -44,7 +46,7 @@ def outcome(call, *args, **kwargs):
     try:
         return repr(call(*args, **kwargs))
     except Exception as error:
-        return type(error), str(error)
+        return type(error), str(error).partition("\nAt:\n")[0]  # a traceback follows
 
 
 def route_if_same(operator, *args, **kwargs):
@@ -134,6 +136,15 @@ def test_errors_keep_their_class_and_words(library):
     with pytest.raises(KeyError) as raised, Raises():
         aten.neg.default(X)
     assert raised.value is error and seen == [aten.neg.default]
+
+
+@pytest.mark.parametrize("trace", [None, lambda *_: None])
+def test_a_hooks_exception_passes_as_checkpointing_needs(trace):
+    sys.settrace(trace)
+    x = X.clone().requires_grad_()
+    checkpoint(lambda x: aten.neg(aten.exp(x)), x, use_reentrant=False).sum().backward()
+    sys.settrace(None)
+    assert x.grad.equal(-X.exp())
 
 
 def test_overrides_symbolic_sizes_and_later_overloads_are_left_to_torch():

@@ -148,7 +148,9 @@ def exponential(save):
         np.exp(unseen(y), out=unseen(y))
 
     def backward(ctx, gradient, _):
-        return gradient * (ctx.y if hasattr(ctx, "y") else ctx.saved_tensors[0]), None
+        return gradient * (
+            torch.cat(tensors_of(ctx.y)) if hasattr(ctx, "y") else ctx.saved_tensors[0]
+        ), None
 
     operator = define(exp_, mutates_args=["y", "also"])
     operator.register_autograd(
@@ -162,8 +164,13 @@ def save_new_values(ctx, y):
     ctx.save_for_backward(y)
 
 
+def tensors_of(kept):
+    return kept if isinstance(kept, list) else [kept]
+
+
 SAVES_OF_A_COPY = {
     "saved": lambda ctx, y: ctx.save_for_backward(y.clone()),
+    "in a list": lambda ctx, y: setattr(ctx, "y", [y.clone()]),
     "as an attribute": lambda ctx, y: setattr(ctx, "y", y.clone()),
 }
 PARTS = {"whole": lambda y: y, "view": lambda y: y[1:]}

@@ -219,3 +219,30 @@ def test_any_other_array_gets_torchs_error(item):
         with pytest.raises(RuntimeError, match="List\\[int\\]"):
             operator(X, plan)
     assert str(plan[1]) == str(tvm_ffi.Array([item])[0])
+
+
+def test_no_level_of_a_transform_and_no_exported_graph_loses_a_gradient():
+    operator, grad = doubling(), torch.func.grad
+
+    def overwrites_what_was_saved(x):
+        y = x * (buffer := torch.ones(2, 2))
+        operator(X, out=buffer)
+        return y.sum()
+
+    def inner(weight):
+        return grad(lambda x: (x * operator(weight, out=torch.empty(2, 2))).sum())(X).sum()
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return operator(x, out=torch.empty_like(x)) + x
+
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        grad(overwrites_what_was_saved)(X)
+    exported = torch.export.export(Model(), (X,)).run_decompositions().module()
+    for call in (grad(inner), lambda x: exported(x.clone().requires_grad_())):
+        with pytest.raises(RuntimeError, match="have no gradient"):
+            call(X)
+
+
+def test_a_buffer_with_the_negative_bit():
+    assert torch.equal(doubling()(X, out=torch.empty(2, 2)._neg_view()), 2 * X)

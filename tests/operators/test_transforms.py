@@ -185,22 +185,21 @@ def test_an_operator_that_mutates_gets_a_clear_error(transform, has_formula):
         operator.register_jvp(print)
 
 
-def test_unless_it_mutates_only_what_carries_no_gradient():
-    def counted(count: Tensor, x: Tensor) -> Tensor:
-        unseen(count)[...] += 1
-        return x * 2
+def test_so_does_one_that_writes_to_a_buffer_which_the_function_may_have_saved():
+    def record_(peak: Tensor, x: Tensor) -> None:
+        unseen(peak)[...] += 1
 
     def function(x):
-        constant = torch.ones(1)
-        triple(constant)
-        return (operator(count, x) ** 2 * constant).sum()
+        triple(constant := torch.ones(1))  # a call that no level differentiates may write
+        y = x * peak * constant
+        record(peak, x)
+        return y.sum()
 
-    triple, count = define(triple_, mutates_args=["y"]), torch.zeros(1)
-    operator = define(counted, mutates_args=["count"], non_differentiable=["count"])
-    operator.register_autograd(lambda _, gradient: (None, gradient * 2))
-    operator.register_jvp(lambda _, of_count, of_x: of_x * 2)
-    torch.testing.assert_close(hessian(function)(X), 24 * torch.eye(3, dtype=X.dtype))
-    assert (count.item(), count.requires_grad) == (1, False)
+    triple, peak = define(triple_, mutates_args=["y"]), torch.ones(1)
+    record = define(record_, mutates_args=["peak"], non_differentiable=["peak"])
+    with pytest.raises(RuntimeError, match=r"'peak', and a torch.func transform .* `outputs`"):
+        torch.func.grad(function)(X)
+    assert peak == 1
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

@@ -12,7 +12,7 @@ from torch_dlpack_ext import accelerate, status
 
 VARIABLE = "TORCH_DLPACK_EXT_ACCELERATE"
 PROGRAM = f"""
-import multiprocessing, os, subprocess, sys, torch
+import multiprocessing, os, subprocess, sys, time, torch
 {"import torch_dlpack_ext" * (torch.__version__ < "2.5")}  # torch 2.4 has no hook
 library = torch.library.Library("theirs", "FRAGMENT")
 library.define("python(Tensor x) -> Tensor")
@@ -26,17 +26,23 @@ def work(start):
         x = torch.ops.theirs.native(torch.ops.theirs.python(x))
     return x.item()
 
+def late():
+    os.closerange(3, 1000)
+    with open("own.txt", "w"):
+        time.sleep(1)
+        work(0)
+
 if __name__ == "__main__":
     how = sys.argv[1]
     if how == "worker":
         work(0)
     elif how == "others":
-        work(0)
+        multiprocessing.get_context("fork").Process(target=late).start()  # joined only at exit
         subprocess.run([sys.executable, __file__, "worker"], check=True)
-        if os.fork():
-            os.wait()
+        if child := os.fork():
+            os.waitpid(child, 0)
         else:
-            work(0)
+            os._exit(work(-10))
     else:
         with multiprocessing.get_context(how).Pool(2) as pool:  # which ends them by a signal
             print(pool.map(work, [0, 100]))
@@ -64,9 +70,10 @@ def test_the_printed_variable_reaches_the_workers_that_the_profile_saw(tmp_path,
     assert (again, summary["accelerated_calls"], summary["setting"]) == (printed, 40, None)
 
 
-def test_a_subprocess_and_a_bare_fork(tmp_path):
+def test_a_subprocess_a_bare_fork_and_a_worker_that_closes_all_files(tmp_path):
     printed, summary, calls = profile_of(tmp_path, "program.py", "others")
-    assert (printed, summary["processes"], calls["theirs::native"]) == ([], 3, 30)
+    assert (printed, summary["processes"], calls["theirs::native"]) == ([], 4, 30)
+    assert (tmp_path / "own.txt").read_text() == ""
 
 
 @pytest.mark.once

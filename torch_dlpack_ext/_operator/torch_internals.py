@@ -265,6 +265,10 @@ def register_over(definition: Any, key: str, kernel: Function) -> None:
         definition._lib.m.impl(definition._name, key, kernel, True)
 
 
+def register_with_keys(library: Any, name: str, key: str, kernel: Function) -> None:
+    library.m.impl(name.partition("::")[2], key, kernel, True)
+
+
 def fake_registration(qualified_name: str) -> Any:
     """It has `func`, and `source` for torch's messages."""
     entry = names().registry.find(qualified_name)

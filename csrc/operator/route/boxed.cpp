@@ -23,6 +23,15 @@ void idle_kernel(const c10::OperatorHandle& /*handle*/, torch::jit::Stack* stack
 // Torch and other libraries register with pybind11 how their exceptions become Python's. Throwing
 // the error again inside one of torch's own calls applies all those rules.
 [[noreturn]] DLX_COLD void raise_as_torch_would(std::exception_ptr error) {
+  if (PyErr_Occurred() != nullptr) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const c10::Error&) {
+      PyErr_Clear();
+    } catch (...) {
+      throw py::PythonError();  // torch's python_error, which leaves Python's exception pending
+    }
+  }
   parked_error = std::move(error);
   const at::ThreadLocalStateGuard unseen(state_of_a_new_thread());
   py::checked(PyObject_CallNoArgs(idle_overload));

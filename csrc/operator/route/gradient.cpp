@@ -137,7 +137,12 @@ bool has_saved_plainly(const Call& call, PyObject* context, c10::ArrayRef<PyObje
   const py::Ref attributes = py::checked(PyObject_GenericGetDict(context, nullptr));
   PyObject* attribute = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(attributes.get(), &at, nullptr, &attribute) != 0;) {
-    if (!is_known(attribute)) return false;
+    if (!is_known(attribute) || PyList_CheckExact(attribute) || PyDict_CheckExact(attribute)) {
+      return false;
+    }
+    for (PyObject* item : items_of(attribute)) {
+      if (!PyLong_Check(item) && !PyFloat_Check(item)) return false;
+    }
   }
   return true;
 }
@@ -179,8 +184,6 @@ py::Ref run_with_gradient(Call& call) {
     is_native =
         is_native && is_plain_write(call.values[at], contains<size_t>(signature.recorded, at));
   }
-  if (is_native && signature.results.empty() && signature.recorded.empty())
-    return run_kernel_of(call);
   const Assigned awaiting(call.stack.awaiting_forward, &call);
   if (!is_native) {
     return py::checked(PyObject_CallFunctionObjArgs(recorder.record, inputs.get(),

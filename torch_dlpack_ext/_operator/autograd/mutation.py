@@ -32,6 +32,13 @@ class Mutation:
         self.lengths: Lengths = ()
         self._watchers: list[list[Any]] = []  # each with the version that backward expects
         for at in signature.mutated:
+            # Even a buffer without a gradient: a transform would miss a write to a captured one.
+            if names().is_transforming() and tensors_in(values[at]):
+                self._refuse(
+                    at,
+                    "and a torch.func transform cannot follow that write; let the operator "
+                    "allocate it with `outputs`",
+                )
             flat, length = flatten([values[at]], [signature.parameters[at].type.is_tensor_list])
             if at in signature.recorded:
                 self.targets += [None if it is None else self._target_of(it, at) for it in flat]
@@ -44,12 +51,6 @@ class Mutation:
         raise RuntimeError(f"{self._signature.name} would write to {name!r}, {problem}, {_NO_GRAD}")
 
     def _target_of(self, tensor: torch.Tensor, at: int) -> torch.Tensor | None:
-        if names().is_transforming():
-            self._refuse(
-                at,
-                "which a torch.func transform cannot differentiate; define the operator with "
-                "`outputs`, name that argument in non_differentiable",
-            )
         if tensor.requires_grad and _is_leafs(tensor):
             others = tensors_in(*self._values[:at], *self._values[at + 1 :])
             if self._has_formula or any(each.requires_grad for each in others):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -49,6 +49,17 @@ def _refuse_overwritten(signature: Signature, context: Any, values: Sequence[Any
             )
 
 
+def _map_kept(function: Callable[[Any], Any], value: Any) -> Any:
+    """Looks inside plain containers, and makes a new one only where an item changes."""
+    if type(value) not in (list, tuple, dict):
+        return function(value)
+    old = [*value.values()] if type(value) is dict else value
+    new = [_map_kept(function, item) for item in old]
+    if all(left is right for left, right in zip(old, new, strict=True)):
+        return value
+    return type(value)(zip(value, new, strict=True) if type(value) is dict else new)
+
+
 def check_saved(signature: Signature, context: Any, values: Sequence[Any], result: Any) -> None:
     """Runs inside the node's forward, after setup_context."""
 
@@ -68,4 +79,6 @@ def check_saved(signature: Signature, context: Any, values: Sequence[Any], resul
         known = {id(each) for each in (*arguments, *tensors_in(*signature.as_tuple(result)))}
         if context.to_save:
             context.save_for_backward(*map(tied, context.to_save))
-        vars(context).update({name: tied(value) for name, value in vars(context).items()})
+        vars(context).update(
+            {name: _map_kept(tied, value) for name, value in vars(context).items()}
+        )

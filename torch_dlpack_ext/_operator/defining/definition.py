@@ -46,6 +46,8 @@ def _replace(old: CustomOp, new: CustomOp, definition: Any) -> None:
     for attachment in old._kernels.attachments:
         attachment.detach()
     old._recorder.keep_only_backward()
+    if old._buffers:
+        vars(old._out).clear()  # torch keeps a deleted operator's Python kernels too
     shared, fresh = vars(old), vars(new)
     shared.update(fresh)
     for stale in shared.keys() - fresh.keys():
@@ -74,7 +76,7 @@ def _add_out_overload(operator: CustomOp) -> list[Signature]:
     out = OutOverload(operator._declaration, operator._kernels)
     if operator._level >= Level.OWN_KERNELS:
         out.register()
-    operator._out_overload = out.overload
+    operator._out, operator._out_overload = out, out.overload
     return out.signatures
 
 

@@ -39,6 +39,7 @@ class CustomOp(_TorchDefinition):
     _level: Level
     _recorder: Recorder
     _overload: Any
+    _out: object
     _out_overload: Function
     _buffers: tuple[str, ...]
     _defining_module: str

@@ -24,11 +24,21 @@ from ..schema.signature import Signature, tensors_in
 from . import cache_key
 from .kernel_set import KernelSet
 
+_MOST_IN_A_SCHEMA = 64  # torch's limit
+
 
 def _exists(name: str) -> bool:
     with contextlib.suppress(AttributeError):
         return find_overload(name) is not None
     return False
+
+
+def _needs_a_copy(buffer: torch.Tensor) -> bool:
+    """Inductor writes to the wrong place where a mutated view has a symbolic offset."""
+    has_symbolic_offset = (
+        buffer.layout is torch.strided and type(buffer.storage_offset()) is not int
+    )
+    return has_symbolic_offset or buffer.is_conj() or buffer.is_neg()
 
 
 class OutOverload(FillsBuffers):
@@ -45,10 +55,14 @@ class OutOverload(FillsBuffers):
 
     def register(self) -> None:
         """Without this, only the operator's object takes buffers, and only in eager mode."""
+        if len(self._own.parameters) + len(self._buffers) > _MOST_IN_A_SCHEMA:
+            return
         namespace, _, name = self._own.name.partition("::")
         self._below_autograd = torch_internals.names().below_autograd
         helper = f"{namespace}::_{name.replace('.', '_')}_into"
         self._into = self._define(helper, self.fill, "CompositeExplicitAutograd")
+        guard = hidden_from_dynamo(self._fill_without_gradient)
+        torch_internals.register_with_keys(self._library, helper, "Autograd", guard)
         fake = cache_key.noting_declarations(self._fake)
         torch.library.register_fake(helper, fake, lib=self._library)
         # Where the user has defined that overload, the object calls the helper itself.
@@ -85,7 +99,17 @@ class OutOverload(FillsBuffers):
             return self._default(*args, **kwargs)
         if any(each is None for each in buffers):
             check_buffers(self._declaration, self._own.bind(args, kwargs), buffers)
-        tensors = tensors_in(*args, *kwargs.values(), buffers)
+        self._refuse_gradient(tensors_in(*args, *kwargs.values(), buffers))
+        if any(map(_needs_a_copy, buffers)):
+            check_buffers(self._declaration, self._own.bind(args, kwargs), buffers)
+            results = self._own.as_tuple(self._default(*args, **kwargs))
+            for buffer, result in zip(buffers, results, strict=True):
+                buffer.copy_(result)
+        else:
+            self._into(*args, **kwargs, **dict(zip(self._buffers, buffers, strict=True)))
+        return self._own.as_result(buffers)
+
+    def _refuse_gradient(self, tensors: list[torch.Tensor]) -> None:
         needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         if needs_gradient or (self.signatures and any_has_tangent(tensors)):
             raise RuntimeError(
@@ -93,8 +117,20 @@ class OutOverload(FillsBuffers):
                 "gradient, but one of the arguments requires grad or has a tangent; leave that "
                 "keyword out, or call the operator under torch.no_grad()"
             )
-        self._into(*args, **kwargs, **dict(zip(self._buffers, buffers, strict=True)))
-        return self._own.as_result(buffers)
+
+    def _fill_without_gradient(self, keys: Any, /, *args: Any, **kwargs: Any) -> None:
+        """For each level of a transform, and for a graph that calls the helper itself."""
+        internals = torch_internals.names()
+        with internals.without_overrides():
+            self._refuse_gradient(tensors_in(*args, *kwargs.values()))
+            values = self._own.bind(args, kwargs)
+            written = [kwargs[name] for name in self._buffers]
+            written += tensors_in(*(values[at] for at in self._own.mutated))
+            # A transform's wrapper has a version of its own, which fill() does not reach.
+            for tensor in filter(internals.is_wrapper, written):
+                torch.autograd.graph.increment_version(tensor)
+        with internals.below_autograd():
+            internals.redispatch(self._into, keys & internals.keys_after_autograd, *args, **kwargs)
 
     def _fake(self, /, *args: Any, **kwargs: Any) -> None:
         buffers = self._take_buffers(kwargs)

@@ -14,8 +14,10 @@ def defining_module(frame: FrameType) -> str:
     outer: FrameType | None = frame
     while outer is not None and outer.f_code.co_name != "<module>":
         outer = outer.f_back
-    imported = outer.f_globals.get("__name__", "__main__") if outer else "__main__"
-    return str(frame.f_globals.get("__name__", imported) if imported == "__main__" else imported)
+    # A script or a notebook's cell has no module that could be imported.
+    names = outer.f_globals if outer else {}
+    is_imported = names.get("__spec__") is not None and names["__name__"] != "__main__"
+    return str((names if is_imported else frame.f_globals).get("__name__", "__main__"))
 
 
 def _unpickle_operator(name: str, module: str) -> Any:

@@ -6,9 +6,9 @@ them, and a second file has a line of JSON for each row of numbers.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import mmap
-import os
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -41,14 +41,15 @@ def _rows_in(memory: Any) -> Iterator[Any]:
 class Ledger:
     def __init__(self, folder: str | None = None) -> None:
         """Without a folder, the counts stay in this process."""
-        self._outcomes_file: int | None = None
-        memory: Any = bytearray(_BYTES)
+        self._outcomes_file: Path | None = None  # not kept open, since a daemon closes all files
+        memory = mmap.mmap(-1, _BYTES, access=mmap.ACCESS_COPY)
         if folder is not None:
             descriptor, path = tempfile.mkstemp(".counts", dir=folder)
-            with open(descriptor, "r+b", buffering=0) as file:
-                file.write(memory)
+            with open(descriptor, "r+b") as file:
+                file.truncate(_BYTES)
                 memory = mmap.mmap(descriptor, _BYTES)
-            self._outcomes_file = os.open(f"{path}.json", os.O_WRONLY | os.O_CREAT, 0o600)
+            self._outcomes_file = Path(f"{path}.json")
+            self._outcomes_file.touch()
         self._free_rows, self._lock = _rows_in(memory), threading.Lock()
         self.process = next(self._free_rows)
         self._rows: dict[Outcome, Any] = {}
@@ -58,7 +59,9 @@ class Ledger:
             with self._lock:
                 if outcome not in self._rows:
                     if self._outcomes_file is not None:
-                        os.write(self._outcomes_file, f"{json.dumps(outcome)}\n".encode())
+                        # The command may have ended, and taken the folder away.
+                        with contextlib.suppress(OSError), self._outcomes_file.open("a") as file:
+                            print(json.dumps(outcome), file=file)
                     # Torch itself has a tenth as many operators as there are rows.
                     self._rows[outcome] = next(self._free_rows, [0.0] * _COLUMNS)
         return self._rows[outcome]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import shutil
+import signal
+import subprocess
 import tempfile
 import warnings
-from collections.abc import Iterator
 
 from .ledger import Counts, Ledger, read_ledgers
 from .profile_report import Report
@@ -33,31 +32,28 @@ class _SharedProfile(Profile):
 
 
 class ProgramReport(Report):
-    def __init__(self) -> None:
-        self.counts: list[Counts] = []
+    def __init__(self, folder: str) -> None:
+        self._counts = [*read_ledgers(folder)]
 
     def _processes(self) -> list[Counts]:
-        return self.counts
+        return self._counts
 
 
-@contextlib.contextmanager
-def profile_with_workers() -> Iterator[Report]:
-    """The report is filled in at the end of the block."""
-    report = ProgramReport()
-    # Not a TemporaryDirectory, whose finalizer a forked worker would run at its exit.
-    folder, owner = tempfile.mkdtemp(prefix="torch_dlpack_ext-profile-"), os.getpid()
-    os.environ[_VARIABLE] = folder
-    try:
-        with _SharedProfile(folder):
-            yield report
-        report.counts += read_ledgers(folder)
-    finally:
-        if os.getpid() == owner:
-            shutil.rmtree(folder, ignore_errors=True)
+def profile_command(command: list[str]) -> tuple[int, Report]:
+    """Runs a Python program to its end. Returns its exit code, as a shell would give it."""
+    with tempfile.TemporaryDirectory(
+        prefix="torch_dlpack_ext-profile-", ignore_cleanup_errors=True
+    ) as folder:
+        program = subprocess.Popen(command, env=os.environ | {_VARIABLE: folder}, close_fds=False)
+        # The terminal interrupts the program too, and the report should follow that.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, lambda *_: program.terminate())
+        code = program.wait()
+        return code if code >= 0 else 128 - code, ProgramReport(folder)
 
 
 def profile_from_environment() -> None:
-    """In a worker: counts its calls from now on, for as long as it lives."""
+    """In the program or a worker: counts its calls from now on, for as long as it lives."""
     if os.path.isdir(folder := os.environ.get(_VARIABLE, "")):
         try:
             _SharedProfile(folder).__enter__()
