@@ -1,6 +1,7 @@
 """Mutated arguments that carry no gradient, with `non_differentiable` and without."""
 
 import copy
+import typing
 import weakref
 
 import pytest
@@ -65,7 +66,7 @@ def test_so_it_keeps_no_graph(route):
 
 
 def test_a_list_of_buffers_beside_an_argument_that_has_a_gradient(route):
-    def kernel(counts: list[Tensor], y: Tensor) -> None:
+    def kernel(counts: typing.Sequence[Tensor], y: Tensor) -> None:
         unseen(y)[...] *= 3
         counts[0].add_(1)
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from torch_dlpack_ext import accelerate, explain
 
+pytestmark = pytest.mark.once
 PARTS = 2
 IS_WHOLE = os.environ.get("OPINFO") == "all"
 # Their values are whatever the memory held.

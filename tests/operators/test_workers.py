@@ -60,7 +60,7 @@ def profile_of(folder, *arguments, **environment):
     return printed, summary, {row["operator"]: row["calls"] for row in summary["operators"]}
 
 
-@pytest.mark.parametrize("how", ["spawn", "fork"])
+@pytest.mark.parametrize("how", [pytest.param("spawn", marks=pytest.mark.once), "fork"])
 def test_the_printed_variable_reaches_the_workers_that_the_profile_saw(tmp_path, how):
     printed, summary, calls = profile_of(tmp_path, "program.py", how)
     assert (printed, calls) == (["[10, 110]"], {"theirs::python": 20, "theirs::native": 20})
