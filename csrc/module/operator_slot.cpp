@@ -14,6 +14,7 @@
 #include <atomic>
 
 #include "../operator/route/scopes.h"
+#include "../operator/route/thread_stack.h"
 #include "../operator/temporaries.h"
 #include "operator_functions.h"
 #include "operator_route.h"
@@ -75,9 +76,15 @@ DLX_COLD bool show_to_hook(PyObject* self) {
 // matters to Dynamo, to a redispatch, and to Python's recursion limit.
 PyObject* call_after_declining(PyObject* self, PyObject* routes, PyObject* args,
                                PyObject* keywords) {
-  if (PyTuple_GET_ITEM(routes, PyTuple_GET_SIZE(routes) - 1) == Py_None ||
-      compat::skips_torch_function(0) ||
-      op::CallStack::of_this_thread().depth >= op::CallStack::kMostNested) {
+  const bool is_deep = op::CallStack::of_this_thread().depth >= op::CallStack::kMostNested;
+  if (is_deep && op::is_stack_nearly_full()) {
+    PyErr_SetString(PyExc_RecursionError,
+                    "operators have called each other until this thread's stack is nearly full; "
+                    "look for a kernel that calls its own operator");
+    return nullptr;
+  }
+  if (is_deep || PyTuple_GET_ITEM(routes, PyTuple_GET_SIZE(routes) - 1) == Py_None ||
+      compat::skips_torch_function(0)) {
     return call_python_method(self, args, keywords);
   }
   return py::guard([&] {

@@ -3,10 +3,12 @@
 Each is held against torch's custom_op, so tools/mutants.py can show that every condition is needed.
 """
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import sys
+import threading
 import types
 from collections.abc import Callable
 
@@ -272,6 +274,14 @@ def test_runaway_recursion_raises():
         with pytest.raises(RecursionError):
             operator(ones())
     assert sys.getrecursionlimit() < 5000 and is_direct(operator, ones())
+
+
+def test_runaway_recursion_raises_where_the_stack_ends_before_pythons_limit():
+    operator = define(lambda x: operator(x), schema="(Tensor x) -> ()")
+    sys.setrecursionlimit(1_000_000)
+    threading.stack_size(1 << 20)
+    with concurrent.futures.ThreadPoolExecutor() as pool, pytest.raises(RecursionError):
+        pool.submit(operator, ones()).result()
 
 
 def test_a_deleted_operator_is_not_called():
