@@ -52,9 +52,9 @@ class Build:
 
     def _compile(self) -> int:
         """In a child, so that setuptools, its output and any crash stay out of this process."""
-        if not sys.executable:
+        if not sys.executable or getattr(sys, "frozen", False):  # that would be the app itself
             raise UnavailableError("this Python is embedded", f"{RUN_BUILD} ahead")
-        environment = {**os.environ, "PYTHONPATH": _search_path(), "LC_MESSAGES": "C"}
+        environment = {**os.environ, **failure.IN_ENGLISH, "PYTHONPATH": _search_path()}
         command = [sys.executable, "-m", f"{__package__}.compile", str(self.cache)]
         command += ["--key", self.key]
         # Empty, as Python imports from it; private, as hosts with no common lock each write a log.

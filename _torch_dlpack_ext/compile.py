@@ -6,6 +6,7 @@ Always a process of its own: `python -m _torch_dlpack_ext.compile FOLDER`.
 import argparse
 import contextlib
 import os
+import platform
 import shlex
 import shutil
 import sys
@@ -15,13 +16,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import fingerprint, store, trust
+from . import fingerprint, store
 from .settings import SCRATCH_PREFIX, SOURCE_DIR
 
 if sys.platform == "win32":
-    _COMPILE_FLAGS = ["/O2", "/EHsc", "/DNOMINMAX"]
-    _JOBS = 1  # torch's wrapper of MSVC is not thread-safe
-    _LINK_FLAGS = []
+    _COMPILE_FLAGS = ["/O2", "/bigobj", "/utf-8", "/DNOMINMAX", "/DWIN32_LEAN_AND_MEAN"]
 else:
     # Vector copies of freshly written fields stall the processor.
     _COMPILE_FLAGS = [
@@ -32,8 +31,7 @@ else:
         "-fvisibility=hidden",
         "-fvisibility-inlines-hidden",
     ]
-    _JOBS = 2
-    _LINK_FLAGS = []
+_LINK_FLAGS = []
 if sys.platform == "linux":
     _COMPILE_FLAGS += ["-fno-plt"]
     _LINK_FLAGS += ["-ldl"]
@@ -46,7 +44,7 @@ def _sources(*patterns: str) -> list[Path]:
     return [path for path in found if not path.name.startswith(".")]
 
 
-def _units(with_operators: bool) -> dict[str, list[Path]]:
+def units(with_operators: bool) -> dict[str, list[Path]]:
     """Within a unit, torch's headers are parsed once and calls inline across files.
 
     Only the operators need the dispatcher's headers, which take as long as the rest's own code.
@@ -68,11 +66,46 @@ def _side_by_side(compile_all: Callable[..., list[str]]) -> Callable[..., list[s
     """setuptools compiles one extension's sources in turn."""
 
     def compile_each(sources: list[str], **options: object) -> list[str]:
-        with ThreadPoolExecutor(_JOBS) as pool:
+        with ThreadPoolExecutor(2) as pool:
             jobs = [pool.submit(compile_all, [source], **options) for source in sources]
         return [path for job in jobs for path in job.result()]
 
     return compile_each
+
+
+def _msvc_build() -> tuple[type, list[str]]:
+    """The build command and its flags.
+
+    Not torch's BuildExtension. With MSVC, that loses every flag under setuptools 84, and refuses to
+    run in a Visual Studio prompt unless DISTUTILS_USE_SDK is set.
+    """
+    from setuptools.command.build_ext import build_ext
+    from torch.utils.cpp_extension import COMMON_MSVC_FLAGS
+
+    standard = "/std:c++20" if fingerprint.torch_release() >= (2, 12) else "/std:c++17"
+    return build_ext, [*COMMON_MSVC_FLAGS, standard, *_COMPILE_FLAGS]
+
+
+def _unix_build() -> tuple[type, list[str]]:
+    """The build command and its flags. Torch's BuildExtension adds the C++ standard and ABI."""
+    import setuptools
+    from torch.utils import cpp_extension
+
+    compiler = os.environ.get("CXX", "").strip() or "c++"
+    if shutil.which(shlex.split(compiler)[0]) is None:
+        raise SystemExit(f"error: no C++ compiler: {compiler} was not found")
+    # As torch chooses, not the one that built Python. Older setuptools compiles C++ with CC.
+    os.environ.update(CC=compiler, CXX=compiler)
+    if sys.platform == "darwin":
+        # A universal Python would compile for two processors, and torch has only one.
+        os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
+
+    class Build(cpp_extension.BuildExtension):
+        def build_extension(self, ext: setuptools.Extension) -> None:
+            self.compiler.compile = _side_by_side(self.compiler.compile)
+            super().build_extension(ext)
+
+    return Build.with_options(use_ninja=False), _COMPILE_FLAGS  # type: ignore[no-untyped-call]
 
 
 def _compile_here(key: str, with_operators: bool) -> tuple[Path, Path]:
@@ -80,27 +113,16 @@ def _compile_here(key: str, with_operators: bool) -> tuple[Path, Path]:
     import setuptools
     from torch.utils import cpp_extension
 
-    if sys.platform != "win32":
-        compiler = os.environ.get("CXX", "").strip() or "c++"
-        if shutil.which(shlex.split(compiler)[0]) is None:
-            raise SystemExit(f"error: no C++ compiler: {compiler} was not found")
-        # As torch chooses, not the one that built Python. Older setuptools compiles C++ with CC.
-        os.environ.update(CC=compiler, CXX=compiler)
-
-    class Build(cpp_extension.BuildExtension):
-        def build_extension(self, ext: setuptools.Extension) -> None:
-            self.compiler.compile = _side_by_side(self.compiler.compile)
-            super().build_extension(ext)
-
-    units = _units(with_operators)
-    for name, sources in units.items():
+    command, flags = _msvc_build() if sys.platform == "win32" else _unix_build()
+    sources_of = units(with_operators)
+    for name, sources in sources_of.items():
         Path(name).write_text(unity_source(key, sources), encoding="utf-8")
     extension = cpp_extension.CppExtension(  # type: ignore[no-untyped-call]
         "_native",
-        list(units),
+        list(sources_of),
         include_dirs=[str(SOURCE_DIR), str(SOURCE_DIR / "include")],
         define_macros=[] if with_operators else [("TORCH_DLPACK_EXT_WITHOUT_OPERATORS", None)],
-        extra_compile_args=_COMPILE_FLAGS,
+        extra_compile_args=flags,
         extra_link_args=_LINK_FLAGS,
     )
     Path("probes.cpp").write_text('#include "checker/probes.cpp"\n')
@@ -109,12 +131,12 @@ def _compile_here(key: str, with_operators: bool) -> tuple[Path, Path]:
         ["probes.cpp"],
         extension.include_dirs,
         language="c++",
-        extra_compile_args=_COMPILE_FLAGS,
+        extra_compile_args=flags,
     )
     setuptools.setup(
         name="native",
         ext_modules=[extension, probes],
-        cmdclass={"build_ext": Build.with_options(use_ninja=False)},  # type: ignore[no-untyped-call]
+        cmdclass={"build_ext": command},
         script_args=["--no-user-cfg", "build_ext", "--build-lib=out", "--build-temp=objects"],
     )
     out = Path("out").absolute()
@@ -138,8 +160,9 @@ def compile_into(folder: Path, key: str, with_operators: bool) -> Path:
         try:
             os.chdir(private)
             built, probes = _compile_here(key, with_operators)
+            store.seal(built)
+            store.seal(probes)
             # A library that fails its self-test, or crashes, does so here and is never published.
-            trust.protect(built)
             store.load_unchecked(built)
             store.publish(probes, folder, store.PROBES_PREFIX + key)
             return store.publish(built, folder, key)

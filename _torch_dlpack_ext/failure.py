@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,14 +12,23 @@ BUILD_COMMAND = "python -m torch_dlpack_ext build"
 RUN_BUILD = f"run `{BUILD_COMMAND}`"
 REINSTALL = "reinstall torch_dlpack_ext"
 NO_TORCH = "the installer kept torch out of sight, or torch was not yet installed"
+# Asks GCC and MSVC for the messages that diagnose() can read.
+IN_ENGLISH = {"LC_MESSAGES": "C", "VSLANG": "1033"}
 
+_INSTALL_COMPILER = {
+    "win32": "install Microsoft's C++ Build Tools",
+    "darwin": "install Apple's (`xcode-select --install`)",
+}.get(sys.platform, "install one (Debian: g++) or name it in CXX")
+# As GCC and Clang write it, and as MSVC does: "error C2236:", "fatal error LNK1120:".
+_ERROR = r"(?i)error( [A-Z]+\d+)? ?:"
 # What the log says, the cause, the remedy.
 _DIAGNOSES = (
-    (r"No space left|quota exceeded", "the disk is full", "free some space"),
+    (r"No space left|not enough space|quota exceeded", "the disk is full", "free some space"),
     (
-        r"no C\+\+ compiler|cc1plus.*No such file|Visual C\+\+ .* is required",
+        r"no C\+\+ compiler|cc1plus.*No such file|Visual C\+\+ .* is required"
+        r"|xcode-select: |xcrun: error",
         "there is no C++ compiler",
-        "install one (Debian: g++) or name it in CXX",
+        _INSTALL_COMPILER,
     ),
     (
         r"Python\.h.*(No such file|not found)",
@@ -39,8 +49,8 @@ _NOT_TORCHS_FAULT = (
     r"has no torch|changed after the program began|not finished after|internal compiler error",
     r"(?i)signal terminated|due to signal|out of memory|cannot allocate memory|out of heap space",
 )
-# The exit codes for SIGINT, SIGKILL and SIGTERM, which say nothing about the next attempt.
-INTERRUPTED = (-2, -9, -15)
+# The codes for SIGINT, SIGKILL, SIGTERM and Windows' Ctrl-C say nothing about the next attempt.
+INTERRUPTED = (-2, -9, -15, 0xC000013A)
 
 
 class UnavailableError(RuntimeError):
@@ -83,8 +93,8 @@ def diagnose(log: Path, exit_code: int) -> UnavailableError:
     for pattern, cause, remedy in _DIAGNOSES:
         if re.search(pattern, text):
             return UnavailableError(cause, f"{remedy}, then {RUN_BUILD}")
-    lines = [line.strip() for line in text.splitlines() if re.search(r"(?i)error:", line)]
-    detail = lines[0][:200] if lines else f"exit code {exit_code}"
+    lines = [line.strip() for line in text.splitlines() if re.search(_ERROR, line)]
+    detail = lines[0][:300] if lines else f"exit code {exit_code}"
     return UnavailableError(
         f"the build failed ({detail})", f"mend what the log reports, then {RUN_BUILD}"
     )

@@ -42,12 +42,16 @@ def libraries_in(folder: Path) -> list[str]:
     return [name for name in names if name.startswith("torch") and name.endswith(_SUFFIX)]
 
 
-def publish(built: Path, folder: Path, key: str) -> Path:
-    """Move a finished library into `folder`, which must be on the same file system."""
+def seal(built: Path) -> None:
+    """Call this before loading: Windows lets nobody open a loaded library for writing."""
     trust.protect(built)
     with built.open("r+b") as library:
-        target = folder / f"{_name_start(key, library.read())}{user_tag()}{_SUFFIX}"
         os.fsync(library.fileno())
+
+
+def publish(built: Path, folder: Path, key: str) -> Path:
+    """Move a sealed library into `folder`, which must be on the same file system."""
+    target = folder / f"{_name_start(key, built.read_bytes())}{user_tag()}{_SUFFIX}"
     os.replace(built, target)
     return target
 
@@ -89,9 +93,12 @@ def load(path: Path, key: str) -> Native:
 
 
 def _name_to_load(path: Path) -> str:
-    """One that no other user can make stand for another file before the dynamic loader opens it."""
+    """On Linux, a name under which no other user can put another file before it is loaded."""
     real = Path(os.path.realpath(path))
     with _open_trusted(path) as file:
+        # Only Linux's loader is known to take /dev/fd. On macOS that name is no link to the file.
+        if sys.platform != "linux":
+            return str(real)
         if not trust.can_be_replaced(real) and os.path.samestat(
             real.lstat(), os.fstat(file.fileno())
         ):

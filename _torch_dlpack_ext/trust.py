@@ -39,7 +39,7 @@ def is_writable_by_others(path: Path, status: os.stat_result) -> bool:
 
 def can_be_replaced(path: Path) -> bool:
     """Whether another user could put a file of theirs under this name, which has no links in it."""
-    for folder in path.parents if _HAS_OWNERS else ():
+    for folder in path.parents:
         status = folder.stat()
         is_open = status.st_mode & _WRITABLE_BY_OTHERS and not status.st_mode & stat.S_ISVTX
         if is_open or not _is_trusted(status.st_uid):

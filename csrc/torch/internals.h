@@ -171,7 +171,7 @@ inline constexpr char kExternalStreamName[] = "_ZN3c104cuda21getStreamFromExtern
 // Checked by the compiler.
 class LocalKeys {
  public:
-#ifdef _MSC_VER
+#ifdef _WIN32  // a DLL cannot export a thread's variable
   c10::impl::LocalDispatchKeySet get() const { return c10::impl::tls_local_dispatch_key_set(); }
   void set_excluded(c10::DispatchKeySet keys) const {
     c10::impl::LocalDispatchKeySet all = get();

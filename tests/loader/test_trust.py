@@ -99,6 +99,14 @@ def test_the_file_that_was_judged_is_the_one_that_is_loaded(library, monkeypatch
     assert (native.key, native.__file__) == (KEY, str(library))
 
 
+def test_macos_loads_by_the_real_name_also_from_an_open_folder(library, monkeypatch):
+    """Homebrew's folders are writable by a group."""
+    library.parent.chmod(0o775)
+    assert store._name_to_load(library).startswith("/dev/fd/")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert store._name_to_load(library) == str(library.resolve())
+
+
 @needs_root
 def test_another_users_record_of_a_failure_is_ignored(tmp_path):
     failure.record(failure.UnavailableError("a cause", "run this"), log := tmp_path / "key.log")
