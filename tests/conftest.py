@@ -1,4 +1,5 @@
 import os
+import sys
 
 # The usual is_available(), which tvm-ffi calls on import, makes CUDA unusable after a fork.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -12,10 +13,21 @@ import torch
 import torch._dynamo  # takes a second, which each forked test with a mode would spend
 
 import torch_dlpack_ext
+from tools import cxx
 from torch_dlpack_ext.conformance._raw import Table
 
 # Tests are forked, which a running thread pool would not survive.
 torch.set_num_threads(1)
+
+if sys.platform != "linux":
+    # These rest on fork, shell scripts, file modes or GCC throughout.
+    collect_ignore = ["cuda", "differential", "kit", "loader", "stress"]
+    cxx.build = lambda *_, **__: pytest.skip("compiles a helper for Linux", allow_module_level=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
 
 
 def pytest_sessionstart():

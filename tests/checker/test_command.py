@@ -81,6 +81,7 @@ def test_slow_samples_are_no_hang():
     assert "torch.sign" in str(rules)  # a subclass gets torch's rules too
 
 
+@pytest.mark.linux
 def test_nothing_but_the_checker_loads_it():
     code = """
         import runpy, sys

@@ -195,6 +195,7 @@ def test_compiled_autograd_after_an_eager_forward(make, with_list):
 
 
 @pytest.mark.once
+@pytest.mark.linux
 def test_distributed_data_parallel(tmp_path):
     run_python(f"""
         import os, torch, torch.distributed as dist, torch_dlpack_ext

@@ -103,6 +103,7 @@ def test_an_overload_that_is_added_later():
         assert (packet(X)[0], packet(X, X)[0]) == (2, 9) and is_direct(packet, X)
 
 
+@pytest.mark.linux
 def test_a_call_from_a_signal_handler_gets_its_own_result():
     def handler(*_):
         seen.add(inner(X))
@@ -118,6 +119,7 @@ def test_a_call_from_a_signal_handler_gets_its_own_result():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.linux
 def test_a_fork_while_another_thread_loads_a_kernel():
     def load():
         if os.getpid() == parent:

@@ -186,6 +186,7 @@ def test_a_nanobind_module():
 
 
 @pytest.mark.once
+@pytest.mark.linux
 def test_each_module_of_a_process_lists_its_own():
     """With nothing hidden or inlined, and with the first module's symbols open to the second."""
     ctypes.CDLL(str(kernels_path()), os.RTLD_GLOBAL)

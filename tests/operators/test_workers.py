@@ -60,7 +60,10 @@ def profile_of(folder, *arguments, **environment):
     return printed, summary, {row["operator"]: row["calls"] for row in summary["operators"]}
 
 
-@pytest.mark.parametrize("how", [pytest.param("spawn", marks=pytest.mark.once), "fork"])
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param("spawn", marks=pytest.mark.once), pytest.param("fork", marks=pytest.mark.linux)],
+)
 def test_the_printed_variable_reaches_the_workers_that_the_profile_saw(tmp_path, how):
     printed, summary, calls = profile_of(tmp_path, "program.py", how)
     assert (printed, calls) == (["[10, 110]"], {"theirs::python": 20, "theirs::native": 20})
@@ -70,6 +73,7 @@ def test_the_printed_variable_reaches_the_workers_that_the_profile_saw(tmp_path,
     assert (again, summary["accelerated_calls"], summary["setting"]) == (printed, 40, None)
 
 
+@pytest.mark.linux
 def test_a_subprocess_a_bare_fork_and_a_worker_that_closes_all_files(tmp_path):
     printed, summary, calls = profile_of(tmp_path, "program.py", "others")
     assert (printed, summary["processes"], calls["theirs::native"]) == ([], 4, 30)
@@ -77,6 +81,7 @@ def test_a_subprocess_a_bare_fork_and_a_worker_that_closes_all_files(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.linux
 def test_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     _, summary, calls = profile_of(

@@ -18,7 +18,7 @@ import tvm_ffi
 from support import SANITIZED, echo, run_python, same_storage
 from torch_dlpack_ext import from_dlpack, to_dlpack
 
-pytestmark = pytest.mark.contract
+pytestmark = [pytest.mark.contract, pytest.mark.linux]
 # Above any threshold of glibc's, so that freed memory is unmapped and a read of it crashes.
 COUNT = 10 << 20
 
