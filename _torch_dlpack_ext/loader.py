@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import attach, fingerprint, settings
-from .failure import REINSTALL, UnavailableError
+from . import attach, fingerprint, settings, store
+from .failure import REINSTALL, RUN_BUILD, UnavailableError
 from .find import Search
 
 if TYPE_CHECKING:
@@ -37,6 +38,22 @@ def _key() -> str:
         return fingerprint.key()
     except OSError as error:
         raise UnavailableError(str(error), REINSTALL) from error
+
+
+def _frozen_library() -> Native:
+    """The library that was frozen together with this torch.
+
+    Its key and checksum are not compared, because PyInstaller may strip, compress or sign both its
+    file and torch's. It must still pass its self-test.
+    """
+    try:
+        (name,) = store.libraries_in(settings.FROZEN_DIR)
+        return store.load_unchecked(settings.FROZEN_DIR / name)
+    except (OSError, ValueError, store.UnusableLibraryError) as error:
+        raise UnavailableError(
+            f"this frozen app has none that works, and cannot compile one ({error})",
+            f"{RUN_BUILD} where the app is made, and freeze it again",
+        ) from error
 
 
 class Loader:
@@ -76,6 +93,8 @@ class Loader:
             return search.native
 
     def _find_or_build(self, build: bool, retry: bool) -> Native:
+        if hasattr(sys, "_MEIPASS"):  # PyInstaller's mark
+            return _frozen_library()
         key = _key()
         search = self._find(key)
         if search.native is not None:

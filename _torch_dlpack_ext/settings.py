@@ -6,6 +6,8 @@ from pathlib import Path
 
 PACKAGE_DIR = Path(__file__).absolute().parent
 BUNDLED_DIR = PACKAGE_DIR / "lib"
+# Where our PyInstaller hook puts the library of the torch that it freezes.
+FROZEN_DIR = BUNDLED_DIR / "frozen"
 # An install that builds no library leaves this log in BUNDLED_DIR, and a record beside it.
 INSTALL_LOG = "install.log"
 # Written by the install, so that the hook opens one file in place of every source.

@@ -1,0 +1,33 @@
+"""Freezes our entry point, packages and library into every app that has torch.
+
+Such an app need not import us, so the hook is named after a module that torch always imports.
+PyInstaller runs only one hook for each module, and `torch` itself has one already.
+"""
+
+import logging
+
+from PyInstaller import isolated
+from PyInstaller.utils.hooks import copy_metadata
+
+from _torch_dlpack_ext import settings
+
+
+@isolated.decorate
+def _obtain_library() -> tuple[str | None, str | None]:
+    """Its path, or else why there is none. This builds it if need be."""
+    from _torch_dlpack_ext import failure, library
+
+    try:
+        return library.obtain().__file__, None
+    except failure.UnavailableError as error:
+        return None, str(error)
+
+
+hiddenimports = ["torch_dlpack_ext_autoload", "torch_dlpack_ext"]
+datas = copy_metadata("torch-dlpack-ext")
+
+_path, _problem = _obtain_library()
+if _path is None:
+    logging.getLogger(__name__).warning("%s The app will keep torch's own table.", _problem)
+else:
+    binaries = [(_path, str(settings.FROZEN_DIR.relative_to(settings.PACKAGE_DIR.parent)))]
