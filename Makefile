@@ -122,3 +122,4 @@ library: .venv/ready
 	touch $@
 
 include tools/release.mk
+include tools/systems.mk

@@ -30,7 +30,9 @@ def libraries_in(wheel: Path) -> dict[str, int]:
     """The checksum of each."""
     with zipfile.ZipFile(wheel) as archive:
         return {
-            file.filename: file.CRC for file in archive.infolist() if file.filename.endswith(".so")
+            file.filename: file.CRC
+            for file in archive.infolist()
+            if file.filename.endswith((".so", ".pyd"))
         }
 
 
