@@ -48,3 +48,53 @@ jobs:
       - name: Install the compilers
         run: sudo apt-get update && sudo apt-get install -y g++ clang libclang-rt-dev doctest-dev doxygen
       - run: make ${{ matrix.targets }}
+
+  from-linux:
+    name: ${{ matrix.target }}
+    runs-on: ubuntu-24.04
+    container: python:3.11-bookworm
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [other-systems, frozen]
+    steps:
+      - uses: actions/checkout@v5
+      - uses: mamba-org/setup-micromamba@v3
+        with:
+          init-shell: none
+      - name: Install wine and the cross compilers
+        if: matrix.target == 'other-systems'
+        run: >
+          apt-get update && apt-get install -y --no-install-recommends
+          wine wine64 g++-mingw-w64-x86-64-posix clang clang-19 lld-19 llvm-19
+      - run: make ${{ matrix.target }}
+
+  # Each test starts an interpreter here, so the folders are spread over jobs.
+  native:
+    name: ${{ matrix.tests }} on ${{ matrix.runner }}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 240
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [windows-2025, macos-15]
+        tests: [tests/table tests/checker, tests/conversions, tests/operators]
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Put MSVC on the path, for Inductor
+        if: runner.os == 'Windows'
+        uses: ilammy/msvc-dev-cmd@v1
+      - run: python -m pip install -r requirements/test.txt torch==2.13.0 numpy setuptools
+      - name: Install, which must compile the library
+        run: |
+          python -m pip install -v --editable .
+          python -m torch_dlpack_ext status
+      - run: python -m torch_dlpack_ext check
+      - run: python -m pytest -q -rs -n auto -m "not once" ${{ matrix.tests }}
