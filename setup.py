@@ -27,7 +27,7 @@ REQUESTED = [p for p in os.environ.get("TORCH_DLPACK_EXT_BUILD_FOR", "").split(o
 
 
 def environment_for(python: str) -> dict[str, str]:
-    environment = {**os.environ, **failure.IN_ENGLISH}
+    environment = {**os.environ, **failure.LOG_VARIABLES}
     if python != sys.executable or importlib.util.find_spec("torch") is None:
         # pip isolates the build through these variables; without them the user's torch is visible.
         environment.pop("PYTHONPATH", None)

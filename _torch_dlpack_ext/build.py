@@ -54,7 +54,7 @@ class Build:
         """In a child, so that setuptools, its output and any crash stay out of this process."""
         if not sys.executable or getattr(sys, "frozen", False):  # that would be the app itself
             raise UnavailableError("this Python is embedded", f"{RUN_BUILD} ahead")
-        environment = {**os.environ, **failure.IN_ENGLISH, "PYTHONPATH": _search_path()}
+        environment = {**os.environ, **failure.LOG_VARIABLES, "PYTHONPATH": _search_path()}
         command = [sys.executable, "-m", f"{__package__}.compile", str(self.cache)]
         command += ["--key", self.key]
         # Empty, as Python imports from it; private, as hosts with no common lock each write a log.

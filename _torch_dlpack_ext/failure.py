@@ -12,8 +12,9 @@ BUILD_COMMAND = "python -m torch_dlpack_ext build"
 RUN_BUILD = f"run `{BUILD_COMMAND}`"
 REINSTALL = "reinstall torch_dlpack_ext"
 NO_TORCH = "the installer kept torch out of sight, or torch was not yet installed"
-# Asks GCC and MSVC for the messages that diagnose() can read.
-IN_ENGLISH = {"LC_MESSAGES": "C", "VSLANG": "1033"}
+# For a log that diagnose() can read: English from GCC and MSVC, and UTF-8 from Python, which on
+# Windows would otherwise fail to print a path with letters outside the code page.
+LOG_VARIABLES = {"LC_MESSAGES": "C", "VSLANG": "1033", "PYTHONIOENCODING": "utf-8:replace"}
 
 _INSTALL_COMPILER = {
     "win32": "install Microsoft's C++ Build Tools",

@@ -41,7 +41,7 @@ def python(code, **variables):
         env=os.environ | WINE | {"PYTHONPATH": in_wine(ROOT)} | variables,
         input="",
         capture_output=True,
-        text=True,
+        errors="replace",
     )
 
 
@@ -53,12 +53,12 @@ def obtain(**variables):
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    """On a path with a space and an accent."""
+    """On a path with a space, and a letter that the code page lacks."""
     require("wine", MINGW)
     subprocess.run(["wine", "winecfg", "-v", "win10"], env=os.environ | WINE, check=True)
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
-    monkeypatch.setenv("TORCH_DLPACK_EXT_CACHE_DIR", in_wine(tmp_path / "Zoé Smith"))
-    yield tmp_path / "Zoé Smith"
+    monkeypatch.setenv("TORCH_DLPACK_EXT_CACHE_DIR", in_wine(tmp_path / "Zoé 李"))
+    yield tmp_path / "Zoé 李"
     subprocess.run(["wineserver", "--wait"], env=os.environ | WINE, check=True)
 
 

@@ -49,7 +49,9 @@ def used_symbols(obj: Path) -> set[str]:
     listing = subprocess.check_output(["x86_64-w64-mingw32-nm", "-uj", obj], text=True)
     # std::array is a struct (U) in MinGW's headers, and a class (V) in Microsoft's.
     names = listing.replace("U?$array@", "V?$array@").split()
-    return {name.removeprefix("__imp_") for name in names if "@torch_dlpack_ext@@" not in name}
+    # Left out: our own, and the guards of static variables, which Clang and MSVC spell differently.
+    theirs = (name for name in names if not re.search(r"@torch_dlpack_ext@@|\$TSS", name))
+    return {name.removeprefix("__imp_") for name in theirs}
 
 
 def exported_symbols(library: Path) -> set[str]:
