@@ -13,7 +13,7 @@ import pytest
 from tools.cxx import ROOT
 from tools.systems.environments import MINGW, WINDOWS, require
 
-NATIVE = ROOT / "tests/native"
+STANDINS = ROOT / "tests/systems/standins"
 WINE = {
     "WINEPREFIX": str(WINDOWS / "wine"),
     "WINEDEBUG": "-all",
@@ -67,9 +67,9 @@ def compiler(tmp_path):
     """The variables that make setuptools use the stand-in."""
     key = python("from _torch_dlpack_ext import fingerprint; print(fingerprint.key())").stdout
     mingw = [MINGW, "-O1", "-static"]
-    subprocess.run([*mingw, NATIVE / "msvc_standin.cpp", "-o", tmp_path / "cl.exe"], check=True)
+    subprocess.run([*mingw, STANDINS / "msvc.cpp", "-o", tmp_path / "cl.exe"], check=True)
     shutil.copy(tmp_path / "cl.exe", tmp_path / "link.exe")
-    library = [NATIVE / "library_standin.cpp", WINDOWS / "python312.dll", "-shared"]
+    library = [STANDINS / "library.cpp", WINDOWS / "python312.dll", "-shared"]
     library += [f"-I{WINDOWS / 'include'}", f'-DKEY="{key.strip()}"', "-o", tmp_path / "native.dll"]
     subprocess.run([*mingw, *library], check=True)
     return {

@@ -1,7 +1,7 @@
 // As much of the library as the loader needs to load it. MinGW cannot link to Windows' torch.
 #include <Python.h>
 
-#include "../../csrc/operator/route/thread_stack.h"
+#include "../../../csrc/operator/route/thread_stack.h"
 
 namespace {
 
