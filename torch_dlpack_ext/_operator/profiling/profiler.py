@@ -163,6 +163,7 @@ class Profile(Report):
             clocks, arguments = self._clock_ns * frame.kernel_runs, len(args) + len(kwargs)
             # Deciding is most of what the direct route does.
             fastest: float = deciding
+            kernel: float
             if frame.kernel_runs or (attachment.spec.python_kernels and route == "registered"):
                 dispatch, kernel = max(spent - frame.kernel - clocks, 0), frame.kernel
             elif route == "boxed" or route == "registered":
