@@ -1,4 +1,4 @@
-"""Prints the benchmarks as Markdown, and exits with 1 where one misses its target."""
+"""Prints the benchmarks as Markdown, and exits with 1 where one falls below its floor."""
 
 import argparse
 import sys

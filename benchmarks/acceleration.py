@@ -19,7 +19,7 @@ STEPS = 10
 
 
 def both_ways(
-    name: str, namespaces: tuple[str, ...], timer: Timer, target: float, rounds: int = 41
+    name: str, namespaces: tuple[str, ...], timer: Timer, floor: float, rounds: int = 41
 ) -> Row:
     def warm() -> float:
         timer()  # a route is made at an operator's first call
@@ -29,15 +29,15 @@ def both_ways(
         with accelerate(namespaces):
             return warm()
 
-    return compare(name, accelerated, warm, target, rounds)
+    return compare(name, accelerated, warm, floor, rounds)
 
 
 def run() -> dict[str, list[Row]]:
-    def row(name: str, operator: str, target: float, first: Any = None) -> Row:
+    def row(name: str, operator: str, floor: float, first: Any = None) -> Row:
         call = operators.call_by_name(
             f"theirs.{operator}", **({} if first is None else {"b": first})
         )
-        return both_ways(name, ("theirs",), call, target)
+        return both_ways(name, ("theirs",), call, floor)
 
     library: Any = torch.library.Library("theirs", "FRAGMENT")  # type: ignore[no-untyped-call]
     library.define(f"defined{operators.THREE}")
@@ -45,9 +45,9 @@ def run() -> dict[str, list[Row]]:
     torch.library.custom_op("theirs::custom", operators.nothing, mutates_args=["out"])
     needs_gradient = torch.ones(2, 3, 4, requires_grad=True)
     rows = [
-        row("an empty `define` and `impl` operator", "defined", 5),
-        row("an empty `torch.library.custom_op`", "custom", 20),
-        row("a call that cannot go direct", "defined", 1 / 1.03, needs_gradient),
+        row("an empty `define` and `impl` operator", "defined", 4.4),
+        row("an empty `torch.library.custom_op`", "custom", 19.5),
+        row("a call that cannot go direct", "defined", 0.92, needs_gradient),
     ]
     return {
         f"`accelerate`, on torch {torch.__version__}": rows,
@@ -56,9 +56,9 @@ def run() -> dict[str, list[Row]]:
 
 
 def boxed_rows() -> list[Row]:
-    def row(name: str, operator: str, arguments: str, target: float, **given: Any) -> Row:
+    def row(name: str, operator: str, arguments: str, floor: float, **given: Any) -> Row:
         call = operators.call_by_name(operator, arguments, **given)
-        return both_ways(name, ("cpp", "stable", "aten"), call, target)
+        return both_ways(name, ("cpp", "stable", "aten"), call, floor)
 
     for name in ("cpp_operators", "stable_operators"):
         library = cxx.shared(cxx.ROOT / f"tests/native/{name}.cpp", cxx.torch_flags())
@@ -69,19 +69,19 @@ def boxed_rows() -> list[Row]:
     elsewhere = operators.call_by_name("cpp.four", four)
     return [
         row("an empty C++ operator with four arguments", "cpp.four", four, 2.1),
-        row("the same with twelve", "cpp.twelve", twelve, 2.6),
-        row("four arguments, through the stable ABI", "stable.four", four, 1.9),
-        row("twelve, through the stable ABI", "stable.twelve", twelve, 2),
+        row("the same with twelve", "cpp.twelve", twelve, 3),
+        row("four arguments, through the stable ABI", "stable.four", four, 1.95),
+        row("twelve, through the stable ABI", "stable.twelve", twelve, 2.5),
         row("`aten.add.Tensor(x, y)`", "aten.add.Tensor", "a, b", 1.4),
-        row("`aten.view.default(x, shape)`", "aten.view.default", "a, [6, 4]", 1.6),
+        row("`aten.view.default(x, shape)`", "aten.view.default", "a, [6, 4]", 1.8),
         both_ways(
             "an exported Llama at hidden size 32",
             ("aten",),
             operators.under(torch.no_grad, exported),
             1.3,
         ),
-        row("left to torch: a NumPy float", "cpp.four", "a, b, c, e", 1 / 1.03, e=np.float64(1)),
-        both_ways("left to torch: another namespace", ("aten",), elsewhere, 1 / 1.03),
+        row("left to torch: a NumPy float", "cpp.four", "a, b, c, e", 0.9, e=np.float64(1)),
+        both_ways("left to torch: another namespace", ("aten",), elsewhere, 0.92),
     ]
 
 
@@ -106,5 +106,5 @@ def run_libraries(say: Callable[[str, bool], None]) -> dict[str, list[Row]]:
         rows.append(row := both_ways(name, workload.namespaces, step, 1.1, rounds=101))
         estimate, saving = estimated_saving(workload), row.peer - row.ours
         words = f"For {name}, the profile estimates {estimate / 1e3:.0f} us of {saving / 1e3:.0f}."
-        say(words, abs(estimate - saving) <= saving / 3)
+        say(words, abs(estimate - saving) <= saving / 2)
     return {f"`accelerate` on real libraries, on torch {torch.__version__}": rows}

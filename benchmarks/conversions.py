@@ -31,22 +31,24 @@ def run() -> dict[str, list[Row]]:
     }
     versioned = "__dlpack__(max_version=(1, 0))" if torch.__version__ >= "2.9" else "__dlpack__()"
 
-    def versus(name: str, ours: str, peer: str, target: float) -> Row:
+    def versus(name: str, ours: str, peer: str, floor: float) -> Row:
         mine, theirs = (statement(code, 5000, **names) for code in (ours, peer))
-        return compare(name, with_methods(True, mine), with_methods(False, theirs), target)
+        return compare(name, with_methods(True, mine), with_methods(False, theirs), floor)
 
     stock = [
-        versus("`from_dlpack(ndarray)`", "ours(a)", "torch.from_dlpack(a)", 3),
-        versus("`from_dlpack(tensor)`, which has a table", "ours(t)", "torch.from_dlpack(t)", 15),
-        versus("`from_dlpack(x)`, tvm-ffi's table", "ours(w)", "torch.from_dlpack(w)", 1),
-        versus(f"`t.{versioned}`", f"t.{versioned}", f"t.{versioned}", 12),
-        versus("`t.__dlpack_device__()`", "t.__dlpack_device__()", "t.__dlpack_device__()", 20),
-        versus("`np.from_dlpack(t)`", "np.from_dlpack(t)", "np.from_dlpack(t)", 5),
+        versus("`from_dlpack(ndarray)`", "ours(a)", "torch.from_dlpack(a)", 2.9),
+        versus("`from_dlpack(tensor)`, which has a table", "ours(t)", "torch.from_dlpack(t)", 14),
+        versus("`from_dlpack(x)`, tvm-ffi's table", "ours(w)", "torch.from_dlpack(w)", 4.6),
+        versus(f"`t.{versioned}`", f"t.{versioned}", f"t.{versioned}", 17.5),
+        versus("`t.__dlpack_device__()`", "t.__dlpack_device__()", "t.__dlpack_device__()", 35),
+        versus("`np.from_dlpack(t)`", "np.from_dlpack(t)", "np.from_dlpack(t)", 9),
     ]
     bridges = [
-        versus("`from_dlpack(ndarray)` / `torch.from_numpy`", "ours(a)", "torch.from_numpy(a)", 1),
-        versus("`np.from_dlpack(t)` / `t.numpy()`", "np.from_dlpack(t)", "t.numpy()", 1),
-        versus("`t.__dlpack__` / `ndarray.__dlpack__`", f"t.{versioned}", f"a.{versioned}", 0.5),
+        versus(
+            "`from_dlpack(ndarray)` / `torch.from_numpy`", "ours(a)", "torch.from_numpy(a)", 1.2
+        ),
+        versus("`np.from_dlpack(t)` / `t.numpy()`", "np.from_dlpack(t)", "t.numpy()", 2.5),
+        versus("`t.__dlpack__` / `ndarray.__dlpack__`", f"t.{versioned}", f"a.{versioned}", 0.7),
     ]
     torch_dlpack_ext.uninstall()
     torch_dlpack_ext.install(force=True)

@@ -8,6 +8,8 @@ from . import slots
 from .conversions import with_methods
 from .timing import Row, compare, statement
 
+FLOORS = {"borrow": 7, "export": 2.4, "import": 1.35, "allocate": 1.25, "stream": 2.1}
+
 
 def run() -> dict[str, list[Row]]:
     ours, peer = slots.addresses()
@@ -15,7 +17,7 @@ def run() -> dict[str, list[Row]]:
 
     def versus(name: str, slot: str) -> Row:
         timers = slots.loop(slot, ours, tensor), slots.loop(slot, peer, tensor)
-        return compare(name, *timers, 3.5 if slot == "export" else 1)
+        return compare(name, *timers, FLOORS[slot] if standin.is_active() else 1)
 
     def exchange(name: str, stream: int) -> Row:
         call = statement("t.__dlpack__(stream=s)", 2000, t=tensor, s=stream)
@@ -24,7 +26,12 @@ def run() -> dict[str, list[Row]]:
             torch.cuda.synchronize()
             return call()
 
-        return compare(name, with_methods(True, timer), with_methods(False, timer))
+        return compare(
+            name,
+            with_methods(True, timer),
+            with_methods(False, timer),
+            25 if standin.is_active() else 1,
+        )
 
     rows = [versus(name, slot) for slot, name in slots.SLOTS.items()]
     rows.append(versus("stream, the default one", "stream"))

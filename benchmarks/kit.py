@@ -34,25 +34,26 @@ def run() -> dict[str, list[Row]]:
     nop = tvm_ffi.get_global_func("testing.nop")
     three, nine = call(kit), call(kit, "x, y, z, x, y, z, x, y, z")
     rows = [
-        compare("pybind11 torch extension", three, call(pybind11), 2),
-        compare("tvm-ffi, on our table", three, call(nop), 2),
-        # Under 30 ns where the peer's borrow takes 60.
+        compare("pybind11 torch extension", three, call(pybind11), 2.5),
+        compare("tvm-ffi, on our table", three, call(nop), 4.4),
         compare(
             "each added tensor / the peer's borrow slot",
             lambda: (nine() - three()) / 6,
             slots.loop("borrow", slots.addresses()[1], tensors["x"]),
-            2 if slots.HAS_OWN_TABLE else 0,
+            2.6 if slots.HAS_OWN_TABLE else 0,
         ),
     ]
     typed_rows = [
-        compare("tvm-ffi, on our table", call(typed), call(nop), 2.5),
-        compare("pybind11 torch extension", call(typed), call(pybind11), 1.5),
-        compare("as an operator / its own bare call", call(operator), call(typed), 0.5),
+        compare("tvm-ffi, on our table", call(typed), call(nop), 2.8),
+        compare("pybind11 torch extension", call(typed), call(pybind11), 1.55),
+        compare("as an operator / its own bare call", call(operator), call(typed), 0.53),
     ]
-    for protocol, setup in ((False, "stock torch"), (True, "our native methods")):
+    for protocol, setup, floor in ((False, "stock torch", 70), (True, "our native methods", 3.6)):
         torch_dlpack_ext.uninstall()
         torch_dlpack_ext.install(protocol=protocol)
-        typed_rows.append(compare(f"nanobind `ndarray`, on {setup}", call(typed), call(nanobind)))
+        typed_rows.append(
+            compare(f"nanobind `ndarray`, on {setup}", call(typed), call(nanobind), floor)
+        )
     return {
         "The kit: a no-op with three tensors": rows,
         "A typed no-op with three tensors and checked sizes": typed_rows,
@@ -68,6 +69,6 @@ def compile_times() -> Row:
     runtime = cxx.package_dir("nanobind") / "src/nb_combined.cpp"
     ours = timer(cxx.ROOT / "examples/typed/rmsnorm.cpp", runtime, *cxx.nanobind_flags())
     peer = timer(NATIVE / "rmsnorm_torch.cpp", *cxx.torch_flags())
-    row = compare("with nanobind's runtime / as a torch extension", ours, peer, rounds=1)
+    row = compare("with nanobind's runtime / as a torch extension", ours, peer, 2, rounds=1)
     row.unit = "s"
     return row

@@ -32,12 +32,13 @@ def run() -> dict[str, list[Row]]:
             "A typed kernel through `load_operators` / the bare call of one that checks nothing",
             from_python(typed),
             from_python(module.plain),
-            1.2,
+            1.17,
         ),
         compare(
             "From C++ / twice a `TORCH_LIBRARY` kernel's boxed call, plus tvm-ffi's own call",
             lambda: loops.boxed(b"noop_cpp::plain"),
             lambda: 2 * loops.boxed(b"noop_torch::plain") + loops.bare(bytes(path)),
+            0.88,
         ),
     ]
     return {"A kernel library: an empty kernel with three tensors": rows}

@@ -119,11 +119,11 @@ def forms_of_call() -> list[Row]:
         define(custom_op, name, kernel, schema=schema)
         define_and_impl(f"{name}_peer", schema, kernel)
 
-    def row(title: str, target: float, name: str = "three", **options: Any) -> Row:
+    def row(title: str, floor: float, name: str = "three", **options: Any) -> Row:
         context = options.pop("context", contextlib.nullcontext)
         peer = options.pop("peer", "peer")
         ours, theirs = (call_by_name(f"benchmark.{name}_{at}", **options) for at in ("ours", peer))
-        return compare(title, under(context, ours), under(context, theirs), target=target)
+        return compare(title, under(context, ours), under(context, theirs), floor=floor)
 
     kind, layer = opaque_argument()
     define_both("three", "", nothing)
@@ -132,22 +132,22 @@ def forms_of_call() -> list[Row]:
     define(torch.library.custom_op, "three")
     weight = Weight(torch.ones(2, 3, 4), requires_grad=False)
     return [
-        row("plain", 5),
+        row("plain", 4.4),
         row("with keywords", 4, arguments="a, x=b, y=c"),
-        row("with a `Parameter` subclass", 4, c=weight),
-        row("with an opaque argument", 4, "opaque", arguments="a, b, c, layer", layer=layer),
+        row("with a `Parameter` subclass", 5.1, c=weight),
+        row("with an opaque argument", 6.7, "opaque", arguments="a, b, c, layer", layer=layer),
         row(
             "with `x.shape` and an `IntEnum`",
-            4,
+            7.3,
             "sized",
             arguments="a, b, c, b.shape, m",
             m=Mode.FAST,
         ),
-        row("under `torch.device(...)`", 4, context=lambda: torch.device("cpu")),
-        row("under the profiler", 1, context=torch.autograd.profiler.profile, calls=500),
+        row("under `torch.device(...)`", 8.8, context=lambda: torch.device("cpu")),
+        row("under the profiler", 2.7, context=torch.autograd.profiler.profile, calls=500),
         row(
             "under a dispatch mode / `torch.library.custom_op`",
-            0.95,
+            0.92,
             context=Passing,
             peer="torch",
             calls=300,
@@ -165,31 +165,31 @@ def run() -> dict[str, list[Row]]:
             "Python no-op / `torch.library.custom_op`",
             call(define(custom_op, "python")),
             call(define(stock, "python")),
-            target=40,
+            floor=62,
         ),
         compare(
             "with an allocated result / `torch.empty_like` and the bare call",
             call(allocating, "b, c"),
             statement("f(torch.empty_like(x), x, x)", 3000, f=three, torch=torch, x=x),
-            target=2,
+            floor=1.85,
         ),
         compare(
             "fourteen mixed arguments / `define` and `impl`",
             call(define(custom_op, "fourteen", fourteen, schema=FOURTEEN), mixed),
             call(define_and_impl("fourteen", FOURTEEN, fourteen), mixed),
-            target=8,
+            floor=9.8,
         ),
         compare(
             "inside an Inductor graph / `torch.library.custom_op`",
             in_a_graph(custom_op),
             in_a_graph(stock),
-            target=3,
+            floor=14,
         ),
         compare(
             "on an unknown release of tvm-ffi / the bare call",
             call(on_an_unknown_release(three)),
             call(three),
-            target=1 / 1.3,
+            floor=0.66,
         ),
     ]
     return {

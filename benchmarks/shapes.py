@@ -13,7 +13,6 @@ from torch_dlpack_ext import LazyKernel, custom_op
 from .operators import THREE, call, define, kernels
 from .timing import Row, compare, statement
 
-AT_MOST_30_PERCENT_MORE = 1 / 1.3
 OUT_LAST = "(Tensor x, Tensor y, Tensor(a!) out) -> ()"
 
 
@@ -40,18 +39,19 @@ def run() -> dict[str, list[Row]]:
             'a result with a computed shape / `outputs={"out": "x"}`',
             call(operator("computed", outputs={"out": "x"}, shapes=halving), "b, c"),
             call(operator("alike", outputs={"out": "x"}), "b, c"),
-            target=AT_MOST_30_PERCENT_MORE,
+            floor=0.8,
         ),
         compare(
             "a function in `outputs` / that function, `new_empty` and the bare call",
             call(operator("described", outputs={"out": half_as_wide}), "b, c"),
             statement("f(x.new_empty(shape(x, x)), x, x)", 3000, f=three, shape=half_as_wide, x=x),
+            floor=1.7,
         ),
         compare(
             "a `LazyKernel` keyed by a dtype and a size / the plain function",
             call(keyed),
             call(operator("plain")),
-            target=AT_MOST_30_PERCENT_MORE,
+            floor=0.78,
         ),
     ]
     filling, mutating = operator("filling", outputs={"out": "x"}), operator("mutating")
@@ -69,19 +69,19 @@ def run() -> dict[str, list[Row]]:
                 x=x,
                 out=buffer,
             ),
-            target=1 / 1.1,
+            floor=0.81,
         ),
         compare(
             "the same / `op_(buffer, x, y)`",
             statement("f(x, x, out=out)", f=filling, x=x, out=buffer),
             statement("f(out, x, x)", f=mutating, x=x, out=buffer),
-            target=1 / 1.1,
+            floor=0.76,
         ),
         compare(
             "a `tvm_ffi.Array` of ten ints / a list",
             statement("f(x, plan)", f=planned, x=x, plan=plan),
             statement("f(x, plan)", f=planned, x=x, plan=[*plan]),
-            target=0.5,
+            floor=0.46,
         ),
         without_the_library(),
     ]
@@ -107,9 +107,7 @@ def against_torchs() -> Row:
     ours = custom_op("bench::alone", kernel, mutates_args=(), outputs={"out": "x"}, shapes=shapes)
     torchs = torch.library.custom_op("bench::torchs", allocating, mutates_args=())
     timers = [statement("f(x, x)", 1000, f=each, x=torch.ones(2, 3, 4)) for each in (ours, torchs)]
-    return compare(
-        "`shapes` without our library / torch's `custom_op`", timers[0], timers[1], 1 / 1.6
-    )
+    return compare("`shapes` without our library / torch's `custom_op`", timers[0], timers[1], 0.59)
 
 
 def run_cute() -> dict[str, list[Row]]:
@@ -127,6 +125,6 @@ def run_cute() -> dict[str, list[Row]]:
         "a CuTe DSL function as its user holds it / the plain function inside",
         call(define(custom_op, "cute", held, schema=THREE)),
         call(define(custom_op, "unwrapped", held.__tvm_ffi_object__(), schema=THREE)),
-        target=AT_MOST_30_PERCENT_MORE,
+        floor=0.88,
     )
     return {f"Compilers' kernels, on torch {torch.__version__}": [row]}

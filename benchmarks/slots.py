@@ -25,12 +25,12 @@ SLOTS = {
     "allocate": "allocate and delete",
 }
 # Over torch's table, and over tvm-ffi's add-on.
-TARGETS = {
-    "borrow": (4.5, 1.3),
-    "export": (2.2, 0.95),
-    "import": (1.4, 1.4),
-    "allocate": (2, 2),
-    "call": (1.4, 0.95),
+FLOORS = {
+    "borrow": (6.3, 1.9),
+    "export": (2.4, 1),
+    "import": (1.55, 1.3),
+    "allocate": (2.4, 2.2),
+    "call": (1.25, 0.9),
 }
 HAS_OWN_TABLE = torch.__version__ >= "2.10"
 PEER = (
@@ -106,7 +106,7 @@ def tvm_ffi_call(device: str) -> Row:
     x, y, z = (torch.ones(2, 3, 4, device=device) for _ in range(3))
     call = statement("f(x, y, z)", f=tvm_ffi.get_global_func("testing.nop"), x=x, y=y, z=z)
     with with_each_table(call) as (ours, peer):
-        return compare("tvm-ffi call, 3 tensors", ours, peer, TARGETS["call"][not HAS_OWN_TABLE])
+        return compare("tvm-ffi call, 3 tensors", ours, peer, FLOORS["call"][not HAS_OWN_TABLE])
 
 
 def freeing(device: str) -> Row:
@@ -125,7 +125,7 @@ def freeing(device: str) -> Row:
         return timer
 
     other = torch.empty(2, 3, 4, device=device)
-    return compare("free a tensor that was once exported", free(True), free(False), 1 / 1.1)
+    return compare("free a tensor that was once exported", free(True), free(False), 0.87)
 
 
 def run(device: str) -> dict[str, list[Row]]:
@@ -140,15 +140,15 @@ def run(device: str) -> dict[str, list[Row]]:
         "rank 8": ones(2, 1, 2, 1, 2, 1, 3, 1),
     }
 
-    def versus(name: str, slot: str, tensor: torch.Tensor, target: float) -> Row:
-        return compare(name, loop(slot, ours, tensor), loop(slot, peer, tensor), target)
+    def versus(name: str, slot: str, tensor: torch.Tensor, floor: float) -> Row:
+        return compare(name, loop(slot, ours, tensor), loop(slot, peer, tensor), floor)
 
-    headline = [versus(n, s, plain, TARGETS[s][not HAS_OWN_TABLE]) for s, n in SLOTS.items()]
+    headline = [versus(n, s, plain, FLOORS[s][not HAS_OWN_TABLE]) for s, n in SLOTS.items()]
     # That cache is per thread; this one takes its stale address with it.
     with ThreadPoolExecutor(1) as thread:
         headline.append(thread.submit(tvm_ffi_call, device).result())
     cases = [
-        versus(f"{slot}, {case}", slot, tensor, 1 if HAS_OWN_TABLE else 0.95)
+        versus(f"{slot}, {case}", slot, tensor, 0.75 * FLOORS[slot][not HAS_OWN_TABLE])
         for slot in SLOTS
         for case, tensor in others.items()
         # The other slots never see the Python type.
@@ -157,7 +157,7 @@ def run(device: str) -> dict[str, list[Row]]:
     # Equal within the noise of two identical loops.
     alike = {"Parameter": others["Parameter"], "16M elements": ones(256, 256, 256)}
     level = [
-        compare(f"{slot}, {case}", loop(slot, ours, tensor), loop(slot, ours, plain), 0.9)
+        compare(f"{slot}, {case}", loop(slot, ours, tensor), loop(slot, ours, plain), 0.85)
         for case, tensor in alike.items()
         for slot in ("borrow", "export")
     ]
@@ -191,7 +191,7 @@ def crowded_exports() -> dict[str, list[Row]]:
         return compare("", exports(ours), exports(peer))
 
     few, many = beside(1000), beside(1_000_000)
-    row = Row("export and delete", many.ours, many.ours * many.speedup / few.speedup, 0.5)
+    row = Row("export and delete", many.ours, many.ours * many.speedup / few.speedup, 0.75)
     return {"With a million other tensors exported, against our own time with a thousand": [row]}
 
 

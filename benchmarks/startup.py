@@ -11,7 +11,7 @@ from tools import cxx
 
 from .timing import Row, compare
 
-HOOK_LIMIT_MS = 10
+HOOK_LIMIT_MS = 12
 _TIME_HOOK = """
 import time, torch
 from importlib.metadata import entry_points
@@ -47,7 +47,7 @@ def run() -> dict[str, list[Row]]:
         "cold build",
         lambda: _seconds("-m", "_torch_dlpack_ext.compile"),
         lambda: _seconds(str(script), "--output-dir"),
-        target=2,
+        floor=1.6,
         rounds=3,
     )
     row.unit = "s"

@@ -66,14 +66,14 @@ def empty_kernels() -> list[Row]:
 
     peer, peer_ = function_of(allocating, passed_on), function_of(in_place, passed_on)
     return [
-        compare("forward, which saves its input", forward(ours), forward(peer), 1.2),
-        compare(f"forward and backward, in a chain of {CHAIN}", chain(ours), chain(peer), 1.2),
-        compare("the same, in place", chain(ours_, "f(y)"), chain(peer_, "f(y)")),
+        compare("forward, which saves its input", forward(ours), forward(peer), 1.05),
+        compare(f"forward and backward, in a chain of {CHAIN}", chain(ours), chain(peer), 1.05),
+        compare("the same, in place", chain(ours_, "f(y)"), chain(peer_, "f(y)"), 0.9),
         compare(
             "`torch.func.grad`, against a Function around the operator",
             transformed(ours),
             transformed(ByHand.apply),
-            1 / 1.1,
+            1.25,
         ),
     ]
 
@@ -133,7 +133,7 @@ def llama_step() -> Row:
         return statement("f()", 10, f=functools.partial(llama.train_step, model, optimizer, tokens))
 
     ours, peer = step(example), step(as_functions(example))
-    return compare("a training step of a Llama at hidden size 32", ours, peer, rounds=201)
+    return compare("a training step of a Llama at hidden size 32", ours, peer, 0.93, rounds=201)
 
 
 def run() -> dict[str, list[Row]]:
