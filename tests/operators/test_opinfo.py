@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from torch_dlpack_ext import accelerate, explain
 
 pytestmark = pytest.mark.once
-PARTS = 2
 IS_WHOLE = os.environ.get("OPINFO") == "all"
+PARTS = 8 if IS_WHOLE else 2  # each must end within a test's time limit
 # Their values are whatever the memory held.
 UNINITIALISED = re.compile(r"empty|resize|_embedding_bag|ctc_loss|lstsq|_ex\b|mkldnn_rnn")
 
