@@ -10,7 +10,9 @@ from tools import cxx
 from torch_dlpack_ext import install, status, uninstall
 
 pytestmark = pytest.mark.once
-SWITCHES = re.findall(r"^\| `(\w+)` \| switch \|", (cxx.ROOT / "docs/install.md").read_text(), re.M)
+SWITCHES = re.findall(
+    r"^\| `(\w+)` \| A switch \|", (cxx.ROOT / "docs/install.md").read_text(), re.M
+)
 
 
 def test_the_manual_lists_every_switch():
