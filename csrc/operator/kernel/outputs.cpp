@@ -168,6 +168,7 @@ DLX_INLINE py::Ref Output::obtain(const Signature& signature, PyObject* const* v
                                   const int64_t*& shapes, PyObject* const* buffer) const {
   if (describe_ != nullptr) return obtain_described(signature, values, buffer);
   const c10::TensorImpl& like =
+      // NOLINTNEXTLINE(*.NullDereference): that buffers are absent does not make `values` NULL
       *unwrap(like_ >= 0 ? values[like_] : first_tensor(signature, values)).unsafeGetTensorImpl();
   c10::IntArrayRef shape = (like.*Fields::kExtents).sizes_arrayref();
   if (has_shape_) {
@@ -177,7 +178,7 @@ DLX_INLINE py::Ref Output::obtain(const Signature& signature, PyObject* const* v
   }
   std::optional<c10::ScalarType> dtype = dtype_;
   if (DLX_UNLIKELY(dtype_from_ >= 0)) {
-    dtype = as_dtype(values[dtype_from_]);
+    dtype = as_dtype(values[dtype_from_]);  // NOLINT(*.NullDereference): as above
     if (dtype && c10::isQIntType(*dtype)) {
       dlx::fail(dlx::ErrorKind::kValue, "an output cannot be quantized; use an integer dtype");
     }

@@ -12,6 +12,7 @@ namespace {
 
 // The live GPU allocations, by address. Consumers hand a tensor back inside a struct of their own,
 // so the address is all that leads to ours. Never destroyed, as tensors die while the process ends.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): an empty map, made at loading
 auto& gpu_allocations = *new std::unordered_map<const void*, Allocation*>;
 std::mutex gpu_allocations_lock;
 
