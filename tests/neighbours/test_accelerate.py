@@ -62,4 +62,4 @@ def test_from_the_profile_to_the_same_tokens(tmp_path):
     assert setting == "TORCH_DLPACK_EXT_ACCELERATE=bitsandbytes"
     variable = dict([setting.split("=")])
     assert run(sys.executable, script, **variable).stdout.splitlines() == [tokens]
-    assert run(*command, **variable).stdout.endswith("would save nothing of this run.\n")
+    assert "accelerate is on, and sped up" in run(*command, **variable).stdout.splitlines()[-1]
