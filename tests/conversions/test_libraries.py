@@ -42,7 +42,8 @@ def test_numpy():
         assert (array.dtype.name, array.tobytes()) == (name_of(tensor.dtype), bytes_of(tensor))
         return array
 
-    assert_round_trips(to_numpy, NUMPY_DTYPES)
+    # An older NumPy makes its imports read-only, which an older torch can protect only by a copy.
+    assert_round_trips(to_numpy, NUMPY_DTYPES, shared=to_numpy(torch.ones(1)).flags.writeable)
 
 
 @pytest.mark.parametrize("export", [lambda tensor: tensor, to_dlpack], ids=["tensor", "capsule"])
