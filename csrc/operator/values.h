@@ -56,16 +56,19 @@ DLX_NOINLINE bool overrides_functions(PyObject* tensor);
 // Whether the dispatcher would pass an object of any type on without calling its code.
 bool is_inert(PyObject* object);
 
+// False unless the value is an int, of no subclass, that fits 64 bits.
+DLX_INLINE bool read_int(PyObject* value, int64_t& number) {
+  int overflow = 1;
+  if (PyLong_CheckExact(value)) number = PyLong_AsLongLongAndOverflow(value, &overflow);
+  return overflow == 0;
+}
+
 template <class OnTensor>
 DLX_INLINE dlx::python::Ref normalize_item(const ValueType& type, PyObject* value,
                                            const OnTensor& on_tensor) {
   using dlx::python::Ref;
   using Kind = ValueType::Kind;
-  const auto is_int64 = [value] {
-    int overflow = 1;
-    if (PyLong_CheckExact(value)) PyLong_AsLongLongAndOverflow(value, &overflow);
-    return overflow == 0;
-  };
+  int64_t number = 0;
   bool usual = false;
   switch (type.kind) {
     case Kind::kTensor:
@@ -75,17 +78,17 @@ DLX_INLINE dlx::python::Ref normalize_item(const ValueType& type, PyObject* valu
     case Kind::kOther:
       return {};
     case Kind::kInt:
-      usual = is_int64();
+      usual = read_int(value, number);
       break;
     case Kind::kFloat:
-      if (is_int64()) return dlx::python::checked(PyNumber_Float(value));
+      if (read_int(value, number)) return dlx::python::checked(PyNumber_Float(value));
       usual = PyFloat_CheckExact(value);
       break;
     case Kind::kBool:
       usual = PyBool_Check(value);
       break;
     case Kind::kScalar:
-      usual = PyFloat_CheckExact(value) || PyBool_Check(value) || is_int64();
+      usual = PyFloat_CheckExact(value) || PyBool_Check(value) || read_int(value, number);
       break;
     case Kind::kString:
       usual = PyUnicode_CheckExact(value) && PyUnicode_IS_ASCII(value);

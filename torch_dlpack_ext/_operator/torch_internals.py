@@ -262,7 +262,7 @@ def register_over(definition: Any, key: str, kernel: Function) -> None:
     """Puts a kernel that takes the dispatch keys before torch's, for the definition's life."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Warning only once for all operators")
-        definition._lib.m.impl(definition._name, key, kernel, True)
+        register_with_keys(definition._lib, definition._qualname, key, kernel)
 
 
 def register_with_keys(library: Any, name: str, key: str, kernel: Function) -> None:

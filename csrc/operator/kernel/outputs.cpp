@@ -9,6 +9,7 @@
 #include "../../torch/allocate.h"
 #include "../../torch/errors.h"
 #include "../../torch/import.h"
+#include "../values.h"
 #include "shapes.h"
 
 namespace torch_dlpack_ext::op {
@@ -91,10 +92,9 @@ bool is_plain_sequence(PyObject* value) {
 bool read_shape(PyObject* value, c10::SmallVectorImpl<int64_t>& shape) {
   if (!is_plain_sequence(value)) return false;
   for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(value); ++at) {
-    PyObject* size = PySequence_Fast_GET_ITEM(value, at);
-    int overflow = 0;
-    shape.push_back(PyLong_CheckExact(size) ? PyLong_AsLongLongAndOverflow(size, &overflow) : -1);
-    if (shape.back() < 0) return false;
+    int64_t size = 0;
+    if (!read_int(PySequence_Fast_GET_ITEM(value, at), size) || size < 0) return false;
+    shape.push_back(size);
   }
   return has_strides(shape);
 }

@@ -53,12 +53,6 @@ DLX_INLINE std::exception_ptr error_of(const Body& body) noexcept {
   }
 }
 
-DLX_INLINE bool read_int(PyObject* value, int64_t& number) {
-  int overflow = 1;
-  if (PyLong_CheckExact(value)) number = PyLong_AsLongLongAndOverflow(value, &overflow);
-  return overflow == 0;
-}
-
 template <class Items>
 DLX_NOINLINE bool push_as_torch_would(PyObject* value, const c10::TypePtr& type, Items& items,
                                       std::optional<int32_t> length = std::nullopt) {
