@@ -120,7 +120,7 @@ class BuildPackage(build_py):
         if self.editable_mode and settings.is_set("NO_BUILD") and not REQUESTED:
             return  # other environments may share this clone, and its libraries
         shutil.rmtree(log.parent, ignore_errors=True)
-        log.parent.mkdir()
+        log.parent.mkdir(exist_ok=True)  # Windows cannot delete a library that a process has loaded
         for entry in REQUESTED:
             add_requested(entry, log)
         if not REQUESTED:

@@ -6,14 +6,13 @@ import errno
 import os
 import subprocess
 import sys
-import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
-from . import failure, settings
+from . import failure, scratch, settings
 from .failure import RUN_BUILD, UnavailableError
 
 _TIME_LIMIT_S = 900
@@ -58,8 +57,8 @@ class Build:
         command = [sys.executable, "-m", f"{__package__}.compile", str(self.cache)]
         command += ["--key", self.key]
         # Empty, as Python imports from it; private, as hosts with no common lock each write a log.
-        with tempfile.TemporaryDirectory(dir=self.cache, prefix=settings.SCRATCH_PREFIX) as private:
-            private_log = Path(private, "log")
+        with scratch.folder_in(self.cache) as private:
+            private_log = private / "log"
 
             def compile_with(*options: str) -> int:
                 whole = [*command, *options]

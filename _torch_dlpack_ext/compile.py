@@ -4,20 +4,17 @@ Always a process of its own: `python -m _torch_dlpack_ext.compile FOLDER`.
 """
 
 import argparse
-import contextlib
 import os
 import platform
 import shlex
 import shutil
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import fingerprint, store
-from .settings import SCRATCH_PREFIX, SOURCE_DIR
+from . import fingerprint, scratch, store
+from .settings import SOURCE_DIR
 
 if sys.platform == "win32":
     _COMPILE_FLAGS = ["/O2", "/bigobj", "/utf-8", "/DNOMINMAX", "/DWIN32_LEAN_AND_MEAN"]
@@ -143,20 +140,10 @@ def _compile_here(key: str, with_operators: bool) -> tuple[Path, Path]:
     return next(out.glob("_native.*")), next(out.glob("_probes.*"))
 
 
-def _remove_abandoned_builds(folder: Path) -> None:
-    """By age, since a fresh one may belong to another host."""
-    for leftover in folder.glob(f"{SCRATCH_PREFIX}*"):
-        with contextlib.suppress(OSError):
-            if time.time() - leftover.stat().st_mtime > 24 * 3600:
-                shutil.rmtree(leftover)
-
-
 def compile_into(folder: Path, key: str, with_operators: bool) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_builds(folder)
-    with tempfile.TemporaryDirectory(
-        dir=folder, prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True
-    ) as private:
+    scratch.remove_abandoned(folder)
+    with scratch.folder_in(folder) as private:
         try:
             os.chdir(private)
             built, probes = _compile_here(key, with_operators)

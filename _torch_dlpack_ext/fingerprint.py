@@ -78,25 +78,41 @@ def torch_release() -> tuple[int, ...]:
     return tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
-def components() -> dict[str, str]:
+def _as_torch_describes_itself() -> dict[str, str]:
     import torch
 
     backends = ("cuda", "hip", "xpu")
     return {
         "torch": str(torch.__version__),
         "revision": f"{torch.version.git_version}, debug={torch.version.debug}",
-        "build": _build_identity(_loaded_library_dir(os.path.dirname(torch.__file__))),
         "cxx11_abi": str(torch.compiled_with_cxx11_abi()),
         "backend": " ".join(f"{name}={getattr(torch.version, name, None)}" for name in backends),
         "python_abi": EXTENSION_SUFFIXES[0],  # also names the processor and the C library
         "platform": sys.platform,
-        "sources": sources_digest(),
     }
+
+
+def components() -> dict[str, str]:
+    import torch
+
+    build = _build_identity(_loaded_library_dir(os.path.dirname(torch.__file__)))
+    return _as_torch_describes_itself() | {"build": build, "sources": sources_digest()}
+
+
+def _key_of(parts: dict[str, str]) -> str:
+    """Safe in a file name. The version in front is only for people."""
+    release = "".join(letter if letter.isalnum() else "_" for letter in parts["torch"][:24])
+    return f"torch{release}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:20]}"
 
 
 @functools.cache
 def key() -> str:
-    """Safe in a file name. The version in front is only for people."""
-    parts = components()
-    release = "".join(letter if letter.isalnum() else "_" for letter in parts["torch"][:24])
-    return f"torch{release}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:20]}"
+    return _key_of(components())
+
+
+def frozen_key() -> str:
+    """Reads no file: a frozen app has none of our sources, and may have stripped torch's binaries.
+
+    So it is the same for each version of ours, and an app's upgrade overwrites the old library.
+    """
+    return _key_of(_as_torch_describes_itself())

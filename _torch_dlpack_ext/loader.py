@@ -40,18 +40,22 @@ def _key() -> str:
         raise UnavailableError(str(error), REINSTALL) from error
 
 
-def _frozen_library() -> Native:
-    """The library that was frozen together with this torch.
+def _is_frozen() -> bool:
+    """A frozen launcher may also import us from an ordinary environment outside itself."""
+    app = getattr(sys, "_MEIPASS", None)  # PyInstaller's mark
+    return app is not None and settings.PACKAGE_DIR.is_relative_to(app)
 
-    Its key and checksum are not compared, because PyInstaller may strip, compress or sign both its
-    file and torch's. It must still pass its self-test.
-    """
+
+def _frozen_library() -> Native:
+    """The library that was frozen for this torch. An app may also download another torch."""
+    import torch
+
     try:
-        (name,) = store.libraries_in(settings.FROZEN_DIR)
-        return store.load_unchecked(settings.FROZEN_DIR / name)
-    except (OSError, ValueError, store.UnusableLibraryError) as error:
+        return store.load_unchecked(settings.FROZEN_DIR / store.frozen_name())
+    except store.UnusableLibraryError as error:
         raise UnavailableError(
-            f"this frozen app has none that works, and cannot compile one ({error})",
+            f"this frozen app has none that works with torch {torch.__version__}, and cannot "
+            f"compile one ({error})",
             f"{RUN_BUILD} where the app is made, and freeze it again",
         ) from error
 
@@ -93,7 +97,7 @@ class Loader:
             return search.native
 
     def _find_or_build(self, build: bool, retry: bool) -> Native:
-        if hasattr(sys, "_MEIPASS"):  # PyInstaller's mark
+        if _is_frozen():
             return _frozen_library()
         key = _key()
         search = self._find(key)

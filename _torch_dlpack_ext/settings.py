@@ -16,9 +16,6 @@ IS_INSTALLED = DIGEST_FILE.exists() or (PACKAGE_DIR / "csrc").is_dir()
 # Inside the package once installed; beside it in a checkout.
 SOURCE_DIR = (PACKAGE_DIR if IS_INSTALLED else PACKAGE_DIR.parent) / "csrc"
 
-# Old files with this prefix are deleted from the cache, which may be any folder of the user's.
-SCRATCH_PREFIX = ".torch_dlpack_ext-scratch-"
-
 _PREFIX = "TORCH_DLPACK_EXT_"
 _SWITCHES = ("CHECK_OPS", "DISABLE", "FORCE_ATEN", "NO_BUILD", "PROTOCOL")
 _ON = ("1", "true", "t", "yes", "y", "on")

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, BinaryIO, cast
 
-from . import trust
+from . import fingerprint, trust
 from .settings import user_tag
 
 if TYPE_CHECKING:
@@ -40,6 +40,11 @@ def libraries_in(folder: Path) -> list[str]:
     """Their names, for any torch. Raises OSError for a folder that cannot be listed."""
     names = sorted(os.listdir(folder))
     return [name for name in names if name.startswith("torch") and name.endswith(_SUFFIX)]
+
+
+def frozen_name() -> str:
+    """It has no checksum, because PyInstaller may strip, compress or sign the file."""
+    return fingerprint.frozen_key() + _SUFFIX
 
 
 def seal(built: Path) -> None:

@@ -20,6 +20,8 @@ def _is_trusted(user: int) -> bool:
 
 def _package_around(path: Path) -> os.stat_result | None:
     """The status of the package that bundles `path`, whose writers can change its code too."""
+    if path.parent == settings.FROZEN_DIR:
+        return settings.PACKAGE_DIR.stat()
     return path.parent.parent.stat() if path.parent in settings.package_library_dirs() else None
 
 

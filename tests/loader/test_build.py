@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from _torch_dlpack_ext.settings import SCRATCH_PREFIX
+from _torch_dlpack_ext import scratch
 from support import STOCK_OWNER, environment, run
 from support.extras import require_program
 from support.installation import REPORT, Installation
@@ -67,7 +67,7 @@ def test_builds_once_after_the_hook_found_nothing(installation):
 def test_a_build_leaves_the_users_files_alone(installation):
     """The cache is the user's working folder, and holds an abandoned build."""
     folder = installation.cache
-    for name in ("build-release", f"{SCRATCH_PREFIX}old"):
+    for name in ("build-release", f"{scratch.PREFIX}old"):
         (folder / name).mkdir(parents=True)
         os.utime(folder / name, (0, 0))
     (folder / "setuptools.py").write_text("raise SystemExit('a module of the user')")
@@ -121,7 +121,7 @@ def test_two_hosts_without_locks_build_privately(installation, code):
         assert not list(installation.cache.glob("*.so"))
         installation.hold.unlink()
     assert all(host.result()["active"] for host in hosts)
-    assert not list(installation.cache.glob(f"{SCRATCH_PREFIX}*"))
+    assert not list(installation.cache.glob(f"{scratch.PREFIX}*"))
 
 
 def test_another_users_files_in_a_shared_cache_are_no_obstacle(installation):

@@ -35,11 +35,15 @@ def start(app, **variables):
     return json.loads(subprocess.check_output([app, "torch_dlpack_ext"], env=bare | variables))
 
 
+def freeze(folder, *flags):
+    (folder / "app.py").write_text(APP)
+    command = [sys.executable, "-m", "PyInstaller", "--log-level=ERROR", *flags, "app.py"]
+    subprocess.run(command, check=True, cwd=folder, env=os.environ | {"PYTHONPATH": ""})
+
+
 @pytest.mark.parametrize("flags", [[], ["--collect-all=torch_dlpack_ext"]], ids=["bare", "all"])
 def test_a_frozen_app_has_the_table(tmp_path, flags):
-    (tmp_path / "app.py").write_text(APP)
-    freeze = [sys.executable, "-m", "PyInstaller", "--log-level=ERROR", *flags, "app.py"]
-    subprocess.run(freeze, check=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""})
+    freeze(tmp_path, *flags)
     folder = (tmp_path / "dist/app").rename(tmp_path / "moved")
     app = folder / "app"
     (library,) = folder.glob("**/_torch_dlpack_ext/lib/frozen/*")
@@ -59,3 +63,9 @@ def test_a_frozen_app_has_the_table(tmp_path, flags):
     assert not seen["active"]
     assert "freeze it again" in seen["warned"][0]
     shutil.rmtree(folder)
+
+
+def test_so_has_an_app_in_one_file(tmp_path):
+    freeze(tmp_path, "--onefile")
+    seen = start(tmp_path / "dist/app")
+    assert (seen["hook"], seen["active"], seen["warned"]) == (True, True, [])
