@@ -97,7 +97,8 @@ FORWARD = {
     "only the outer level": lambda f: jacfwd(lambda w: jacfwd(lambda y: f(X, w) * y)(X))(W),
     "dual tensors": dual,
 }
-RULES = [False, pytest.param(True, marks=needs_torch("2.5"))]
+# Torch 2.5 fails an assertion of its own when any operator's rule runs inside `grad`.
+RULES = [False, pytest.param(True, marks=needs_torch("2.6"))]
 
 
 @pytest.mark.parametrize("has_rule", RULES)
