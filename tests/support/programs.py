@@ -25,7 +25,7 @@ import tvm_ffi
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from support import echo, probe_kernels
+from support import FREE_THREADED, echo, probe_kernels
 from support.differences import DIFFERENT, from_dlpack
 from support.lifetimes import SAME, Buffer, deaths
 from support.special import Subclass, Unwrapping, negated
@@ -316,6 +316,8 @@ def main(seed, step):
     sys.stdout.reconfigure(line_buffering=True)
     gc.freeze()
     named = {name: entry[0] for name, entry in DIFFERENT.items() if torch.__version__ >= entry[2]}
+    if FREE_THREADED:
+        del named["Deleter"]  # there is no GIL to wait for
     named |= SAME | {"deaths": lambda: deaths(seed)}
     print(json.dumps({name: run_in_child(answer_of(each)) for name, each in named.items()}))
     for program in list(programs(seed))[::step]:
