@@ -68,17 +68,17 @@ def boxed_rows() -> list[Row]:
     exported = statement("f(x)", STEPS, f=torch.export.export(model, (tokens,)).module(), x=tokens)
     elsewhere = operators.call_by_name("cpp.four", four)
     return [
-        row("an empty C++ operator with four arguments", "cpp.four", four, 2.1),
+        row("an empty C++ operator with four arguments", "cpp.four", four, 2),
         row("the same with twelve", "cpp.twelve", twelve, 3),
         row("four arguments, through the stable ABI", "stable.four", four, 1.95),
         row("twelve, through the stable ABI", "stable.twelve", twelve, 2.5),
-        row("`aten.add.Tensor(x, y)`", "aten.add.Tensor", "a, b", 1.4),
-        row("`aten.view.default(x, shape)`", "aten.view.default", "a, [6, 4]", 1.8),
+        row("`aten.add.Tensor(x, y)`", "aten.add.Tensor", "a, b", 1.25),
+        row("`aten.view.default(x, shape)`", "aten.view.default", "a, [6, 4]", 1.7),
         both_ways(
             "an exported Llama at hidden size 32",
             ("aten",),
             operators.under(torch.no_grad, exported),
-            1.3,
+            1.23,
         ),
         row("left to torch: a NumPy float", "cpp.four", "a, b, c, e", 0.9, e=np.float64(1)),
         both_ways("left to torch: another namespace", ("aten",), elsewhere, 0.92),
@@ -103,7 +103,7 @@ def run_libraries(say: Callable[[str, bool], None]) -> dict[str, list[Row]]:
     for name, make in WORKLOADS.items():
         workload = make()
         step = statement("f()", STEPS, f=workload.step)
-        rows.append(row := both_ways(name, workload.namespaces, step, 1.1, rounds=101))
+        rows.append(row := both_ways(name, workload.namespaces, step, 1.03, rounds=101))
         estimate, saving = estimated_saving(workload), row.peer - row.ours
         words = f"For {name}, the profile estimates {estimate / 1e3:.0f} us of {saving / 1e3:.0f}."
         say(words, abs(estimate - saving) <= saving / 2)

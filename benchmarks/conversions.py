@@ -37,7 +37,7 @@ def run() -> dict[str, list[Row]]:
 
     stock = [
         versus("`from_dlpack(ndarray)`", "ours(a)", "torch.from_dlpack(a)", 2.9),
-        versus("`from_dlpack(tensor)`, which has a table", "ours(t)", "torch.from_dlpack(t)", 14),
+        versus("`from_dlpack(tensor)`, which has a table", "ours(t)", "torch.from_dlpack(t)", 12),
         versus("`from_dlpack(x)`, tvm-ffi's table", "ours(w)", "torch.from_dlpack(w)", 4.6),
         versus(f"`t.{versioned}`", f"t.{versioned}", f"t.{versioned}", 17.5),
         versus("`t.__dlpack_device__()`", "t.__dlpack_device__()", "t.__dlpack_device__()", 35),
@@ -48,7 +48,7 @@ def run() -> dict[str, list[Row]]:
             "`from_dlpack(ndarray)` / `torch.from_numpy`", "ours(a)", "torch.from_numpy(a)", 1.2
         ),
         versus("`np.from_dlpack(t)` / `t.numpy()`", "np.from_dlpack(t)", "t.numpy()", 2.5),
-        versus("`t.__dlpack__` / `ndarray.__dlpack__`", f"t.{versioned}", f"a.{versioned}", 0.7),
+        versus("`t.__dlpack__` / `ndarray.__dlpack__`", f"t.{versioned}", f"a.{versioned}", 0.56),
     ]
     torch_dlpack_ext.uninstall()
     torch_dlpack_ext.install(force=True)

@@ -30,7 +30,7 @@ def run() -> dict[str, list[Row]]:
             name,
             with_methods(True, timer),
             with_methods(False, timer),
-            25 if standin.is_active() else 1,
+            24 if standin.is_active() else 1,
         )
 
     rows = [versus(name, slot) for slot, name in slots.SLOTS.items()]

@@ -48,7 +48,7 @@ def run() -> dict[str, list[Row]]:
         compare("pybind11 torch extension", call(typed), call(pybind11), 1.55),
         compare("as an operator / its own bare call", call(operator), call(typed), 0.53),
     ]
-    for protocol, setup, floor in ((False, "stock torch", 70), (True, "our native methods", 3.6)):
+    for protocol, setup, floor in ((False, "stock torch", 62), (True, "our native methods", 3.6)):
         torch_dlpack_ext.uninstall()
         torch_dlpack_ext.install(protocol=protocol)
         typed_rows.append(

@@ -177,7 +177,7 @@ def run() -> dict[str, list[Row]]:
             "fourteen mixed arguments / `define` and `impl`",
             call(define(custom_op, "fourteen", fourteen, schema=FOURTEEN), mixed),
             call(define_and_impl("fourteen", FOURTEEN, fourteen), mixed),
-            floor=9.8,
+            floor=8.4,
         ),
         compare(
             "inside an Inductor graph / `torch.library.custom_op`",

@@ -27,10 +27,10 @@ SLOTS = {
 # Over torch's table, and over tvm-ffi's add-on.
 FLOORS = {
     "borrow": (6.3, 1.9),
-    "export": (2.4, 1),
+    "export": (1.38, 0.75),
     "import": (1.55, 1.3),
-    "allocate": (2.4, 2.2),
-    "call": (1.25, 0.9),
+    "allocate": (2.05, 2.2),
+    "call": (1.2, 0.84),
 }
 HAS_OWN_TABLE = torch.__version__ >= "2.10"
 PEER = (

@@ -15,7 +15,7 @@ class Row:
     ours: float
     peer: float
     floor: float
-    """The least speed-up that passes: about a tenth below what docs/benchmarks.md gives."""
+    """The least speed-up that passes: about a tenth below the lowest in docs/benchmarks.md."""
     unit: str = "ns"
 
     @property

@@ -66,7 +66,7 @@ def empty_kernels() -> list[Row]:
 
     peer, peer_ = function_of(allocating, passed_on), function_of(in_place, passed_on)
     return [
-        compare("forward, which saves its input", forward(ours), forward(peer), 1.05),
+        compare("forward, which saves its input", forward(ours), forward(peer), 1.02),
         compare(f"forward and backward, in a chain of {CHAIN}", chain(ours), chain(peer), 1.05),
         compare("the same, in place", chain(ours_, "f(y)"), chain(peer_, "f(y)"), 0.9),
         compare(

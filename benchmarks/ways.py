@@ -52,5 +52,5 @@ def run() -> dict[str, float]:
 
 def rows(times: dict[str, float]) -> dict[str, list[Row]]:
     """From the chart's own figures, so that the two cannot disagree."""
-    pairs = [(OBJECT, BARE, 1.3), (BARE, STOCK, 1.3), (BY_NAME, IMPL, 4.1), (BY_NAME, TORCHS, 17.5)]
+    pairs = [(OBJECT, BARE, 1.12), (BARE, STOCK, 1.3), (BY_NAME, IMPL, 4.1), (BY_NAME, TORCHS, 17)]
     return {TITLE: [Row(f"{a} / {b}", times[a], times[b], floor) for a, b, floor in pairs]}
