@@ -20,12 +20,21 @@ print(model.generate(torch.arange(8)[None], max_new_tokens=20, do_sample=False).
 """
 
 
-def direct_calls(function):
+def profile_of(function):
     with profile() as result:
         function()
-    summary = json.loads(result.to_json())
+    return json.loads(result.to_json())
+
+
+def assert_is_accelerated(step):
+    summary = profile_of(step)
     assert summary["setting"] is None  # nothing is left to gain
-    return sum(row["calls"] * row["direct_share"] for row in summary["operators"])
+    rows = summary["operators"]
+    if [row["operator"] for row in rows] == ["bitsandbytes::gemv_4bit"]:
+        # With AVX512-BF16, NF4 passes a weight whose __torch_function__ must run first.
+        assert "Params4bit, with a __torch_function__" in rows[0]["reason"]
+    else:
+        assert sum(row["calls"] * row["direct_share"] for row in rows) >= 3
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -37,9 +46,11 @@ def test_a_step_is_the_same_eagerly_and_compiled(name):
 
     workload = WORKLOADS[name]()
     expected = workload.step(), compiled_core()
+    assert profile_of(workload.step)["setting"] is not None
     with accelerate(workload.namespaces) as handle:
         torch.testing.assert_close((workload.step(), compiled_core()), expected, **EXACTLY)
-        assert direct_calls(workload.step) >= 3 and len(handle.taken) >= 3
+        assert_is_accelerated(workload.step)
+        assert len(handle.taken) >= 3
 
 
 def test_the_forces_gradient_is_the_same():
