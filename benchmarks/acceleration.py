@@ -103,7 +103,7 @@ def run_libraries(say: Callable[[str, bool], None]) -> dict[str, list[Row]]:
     for name, make in WORKLOADS.items():
         workload = make()
         step = statement("f()", STEPS, f=workload.step)
-        rows.append(row := both_ways(name, workload.namespaces, step, 1.03, rounds=101))
+        rows.append(row := both_ways(name, workload.namespaces, step, workload.floor, rounds=101))
         estimate, saving = estimated_saving(workload), row.peer - row.ours
         words = f"For {name}, the profile estimates {estimate / 1e3:.0f} us of {saving / 1e3:.0f}."
         say(words, abs(estimate - saving) <= saving / 2)

@@ -20,6 +20,8 @@ class Workload:
     core: Callable[..., Any]
     """A part of the step that torch.compile can take, with `arguments`."""
     arguments: tuple[Any, ...]
+    floor: float
+    """The least speed-up from `accelerate` that the benchmark passes."""
 
 
 def quantized(model: Any, kind: str) -> Any:
@@ -40,7 +42,7 @@ def quantized(model: Any, kind: str) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def decoding(kind: str) -> Workload:
+def decoding(kind: str, floor: float) -> Workload:
     """One token after a prompt of eight, with "int8" or "nf4" weights."""
     model, prompt = quantized(small_llama(layers=3, hidden=64), kind), torch.arange(8)[None]
     with torch.no_grad():
@@ -52,7 +54,9 @@ def decoding(kind: str) -> Workload:
         cache.crop(-1)
         return logits
 
-    return Workload(("bitsandbytes",), step, model.model.layers[0].mlp, (torch.ones(1, 1, 64),))
+    return Workload(
+        ("bitsandbytes",), step, model.model.layers[0].mlp, (torch.ones(1, 1, 64),), floor
+    )
 
 
 def molecules() -> Workload:
@@ -78,11 +82,11 @@ def molecules() -> Workload:
         return forces(positions, neighbours, shifts)
 
     neighbours, _, shifts = find(positions)
-    return Workload(("nvalchemiops",), step, forces, (positions, neighbours, shifts))
+    return Workload(("nvalchemiops",), step, forces, (positions, neighbours, shifts), floor=1.25)
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "a Llama's decode step with bitsandbytes int8": lambda: decoding("int8"),
-    "the same with NF4": lambda: decoding("nf4"),
+    "a Llama's decode step with bitsandbytes int8": lambda: decoding("int8", floor=1.1),
+    "the same with NF4": lambda: decoding("nf4", floor=1.03),
     "nvalchemi's neighbour list and forces": molecules,
 }
