@@ -17,7 +17,7 @@ from support import needs_torch, run_python
 from support.operators import python_frames_of
 from support.special import Subclass
 from tools import cxx
-from torch_dlpack_ext import accelerate, explain
+from torch_dlpack_ext import accelerate, explain, profile
 
 aten, X = torch.ops.aten, torch.arange(16.0).view(1, 1, 4, 4)
 EVERY_TYPE = (
@@ -253,6 +253,50 @@ def test_an_exported_and_an_aot_eager_model():
     )
     assert torch.export.export(model, (X,)).module()(X).equal(model(X))
     assert torch.compile(model, backend="aot_eager", fullgraph=True)(X).equal(model(X))
+
+
+class ForgetsToUnwrap(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+def test_runaway_recursion_raises_where_the_stack_ends_before_pythons_limit():
+    endless = torch.Tensor._make_subclass(ForgetsToUnwrap, X)
+    assert explain(aten.neg.default, endless).route == "boxed"
+    sys.setrecursionlimit(1_000_000)
+    threading.stack_size(1 << 20)
+    with ThreadPoolExecutor() as pool, pytest.raises(RecursionError):
+        pool.submit(aten.neg.default, endless).result()
+    assert route_if_same(aten.neg.default, X) == "boxed"
+
+
+@pytest.mark.parametrize("frames_left", range(4))
+def test_an_error_at_pythons_recursion_limit_is_not_raised_again_later(frames_left):
+    assert route_if_same(aten.mm.default, X, X) == "boxed"
+    errors = []
+
+    def descend():
+        """Returns how many frames lie between this call and the limit."""
+        try:
+            left = descend() + 1
+        except RecursionError:
+            left = 0
+        if left == frames_left:
+            try:
+                aten.mm.default(X, X)
+            except RuntimeError as error:  # torch's, or a RecursionError
+                errors[:] = [error]
+        return left
+
+    descend()
+    assert errors
+    # The first profile times the operator through which the route raises its errors.
+    with profile() as result:
+        aten.neg.default(X)
+    assert "aten::neg" in str(result)
 
 
 @pytest.mark.once

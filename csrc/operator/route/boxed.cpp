@@ -32,7 +32,8 @@ void idle_kernel(const c10::OperatorHandle& /*handle*/, torch::jit::Stack* stack
       throw py::PythonError();  // torch's python_error, which leaves Python's exception pending
     }
   }
-  parked_error = std::move(error);
+  // Scoped, since the call below may fail before its kernel, as at Python's recursion limit.
+  const Assigned parked(parked_error, std::move(error));
   const at::ThreadLocalStateGuard unseen(state_of_a_new_thread());
   py::checked(PyObject_CallNoArgs(idle_overload));
   // Only where someone's __call__ has swallowed the call.
@@ -176,6 +177,7 @@ Decision BoxedCall::decide(const Given& given) {
   if (DLX_UNLIKELY(at::impl::torch_function_mode_enabled()))
     return {Way::kRegistered, "function mode"};
   if (DLX_UNLIKELY(compat::skips_torch_function(0))) return {Way::kRegistered, "redispatch"};
+  if (DLX_UNLIKELY(calls_.depth >= CallStack::kMostNested)) return {Way::kRegistered, "depth"};
   stack_.reserve(parameters.size());
   for (size_t at = 0; at < parameters.size(); ++at) {
     if (values[at] == nullptr) {
@@ -188,6 +190,7 @@ Decision BoxedCall::decide(const Given& given) {
 }
 
 py::Ref BoxedCall::run() {
+  const Assigned nested(calls_.depth, calls_.depth + 1);
   PyThreadState* const thread = PyEval_SaveThread();
   std::exception_ptr error = error_of([&] { route_.handle.callBoxed(stack_); });
   error_of([&] { PyEval_RestoreThread(thread); });

@@ -9,6 +9,7 @@
 #include <ATen/core/stack.h>
 
 #include "../signature.h"
+#include "call_state.h"
 #include "decide.h"
 #include "route.h"
 
@@ -33,6 +34,7 @@ class BoxedCall {
   bool push_item(const ValueType& type, PyObject* value, Items& items);
 
   const Route& route_;
+  CallStack& calls_ = CallStack::of_this_thread();
   // Torch holds this for the whole call, so it also applies to what a dispatch mode returns.
   torch::jit::ToIValueAllowNumbersAsTensors numbers_;
   torch::jit::Stack stack_;
