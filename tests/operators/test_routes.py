@@ -19,7 +19,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
 import torch_dlpack_ext
-from support import needs_torch
+from support import needs_torch, run_python
 from support.operator_programs import CONTEXTS, HAS_GPU, Mode, describe, is_available, observe
 from support.operators import FORMS, define, is_direct, python_frames_of, through_dispatcher
 from support.special import Subclass, Weight, negated
@@ -282,6 +282,31 @@ def test_runaway_recursion_raises_where_the_stack_ends_before_pythons_limit():
     threading.stack_size(1 << 20)
     with concurrent.futures.ThreadPoolExecutor() as pool, pytest.raises(RecursionError):
         pool.submit(operator, ones()).result()
+
+
+@pytest.mark.linux
+@pytest.mark.once
+def test_a_stack_whose_limit_was_raised_is_not_taken_for_full():
+    code = """
+        import resource, sys, torch, torch_dlpack_ext
+
+        @torch_dlpack_ext.custom_op("deep::count", mutates_args=())
+        def count(x: torch.Tensor, n: int) -> torch.Tensor:
+            return count(x, n - 1) + 1 if n else x.clone()
+
+        def with_stack(megabytes, n):
+            hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
+            resource.setrlimit(resource.RLIMIT_STACK, (megabytes << 20, hard))
+            try:
+                return int(count(torch.zeros(()), n))
+            except RecursionError:
+                return "full"
+
+        sys.setrecursionlimit(1_000_000)
+        count(torch.zeros(()), 0)  # imports torch's compiler, which needs the usual stack
+        print(with_stack(1, 500), with_stack(8, 500))
+    """
+    assert run_python(code).stdout.split() == ["full", "500"]
 
 
 def test_a_deleted_operator_is_not_called():

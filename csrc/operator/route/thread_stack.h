@@ -42,9 +42,11 @@ inline uintptr_t find_end_of_stack() noexcept {
 inline bool is_stack_nearly_full() noexcept {
   // Enough for one more call through the dispatcher, and for raising an error from it.
   constexpr uintptr_t kReserve = uintptr_t{128} * 1024;
-  static thread_local const uintptr_t end = find_end_of_stack();
+  static thread_local uintptr_t end = find_end_of_stack();
   const char here = 0;
-  return reinterpret_cast<uintptr_t>(&here) - end < kReserve;
+  const auto is_near_end = [&] { return reinterpret_cast<uintptr_t>(&here) - end < kReserve; };
+  if (is_near_end()) end = find_end_of_stack();  // setrlimit() may have moved it
+  return is_near_end();
 }
 
 }  // namespace torch_dlpack_ext::op
