@@ -51,8 +51,6 @@ class Build:
 
     def _compile(self) -> int:
         """In a child, so that setuptools, its output and any crash stay out of this process."""
-        if not sys.executable or getattr(sys, "frozen", False):  # that would be the app itself
-            raise UnavailableError("this Python is embedded", f"{RUN_BUILD} ahead")
         environment = {**os.environ, **failure.LOG_VARIABLES, "PYTHONPATH": _search_path()}
         command = [sys.executable, "-m", f"{__package__}.compile", str(self.cache)]
         command += ["--key", self.key]
@@ -95,6 +93,8 @@ class Build:
 
         if not retry and (earlier := failure.recorded(self.log)):
             raise earlier
+        if not sys.executable or getattr(sys, "frozen", False):  # the child would be the app
+            raise UnavailableError("this Python is embedded", f"{RUN_BUILD} ahead")
         version = torch.__version__
         _announce(f"building the library for torch {version} in {self.cache} (needed once)")
         exit_code = self._compile()

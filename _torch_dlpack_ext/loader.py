@@ -42,7 +42,8 @@ def _key() -> str:
 
 def _is_frozen() -> bool:
     """A frozen launcher may also import us from an ordinary environment outside itself."""
-    app = getattr(sys, "_MEIPASS", None)  # PyInstaller's mark
+    # PyInstaller sets both. A script may set only the folder, to find its files during development.
+    app = getattr(sys, "_MEIPASS", None) if getattr(sys, "frozen", False) else None
     return app is not None and settings.PACKAGE_DIR.is_relative_to(app)
 
 

@@ -22,7 +22,7 @@ def library(installation):
 
 
 def start(installation, before="", app=None):
-    mark = f"import sys; sys._MEIPASS = {str(app or installation.sources)!r}\n"
+    mark = f"import sys; sys.frozen, sys._MEIPASS = True, {str(app or installation.sources)!r}\n"
     return installation.report(mark + before, TORCH_DEVICE_BACKEND_AUTOLOAD=0)
 
 
@@ -53,3 +53,13 @@ def test_it_may_have_the_owner_and_the_mode_of_its_package(installation, library
 def test_a_frozen_launcher_may_import_us_from_outside_itself(installation, tmp_path):
     cached = installation.fill_cache()
     assert start(installation, app=tmp_path / "launcher")["library"] == str(cached)
+
+
+def test_a_script_that_only_imitates_the_apps_folder_is_not_frozen(installation):
+    cached = installation.fill_cache()
+    assert start(installation, "del sys.frozen\n")["library"] == str(cached)
+
+
+def test_an_app_announces_no_build_that_it_cannot_start(installation, tmp_path):
+    report = start(installation, app=tmp_path / "launcher")
+    assert "this Python is embedded" in report["reason"] and "building" not in report["stderr"]
