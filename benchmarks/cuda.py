@@ -19,7 +19,7 @@ def run() -> dict[str, list[Row]]:
         timers = slots.loop(slot, ours, tensor), slots.loop(slot, peer, tensor)
         return compare(name, *timers, FLOORS[slot] if standin.is_active() else 1)
 
-    def exchange(name: str, stream: int) -> Row:
+    def exchange(name: str, stream: int, floor: float) -> Row:
         call = statement("t.__dlpack__(stream=s)", 2000, t=tensor, s=stream)
 
         def timer() -> float:
@@ -30,14 +30,14 @@ def run() -> dict[str, list[Row]]:
             name,
             with_methods(True, timer),
             with_methods(False, timer),
-            24 if standin.is_active() else 1,
+            floor if standin.is_active() else 1,
         )
 
     rows = [versus(name, slot) for slot, name in slots.SLOTS.items()]
     rows.append(versus("stream, the default one", "stream"))
     with torch.cuda.stream(side):
         rows.append(versus("stream, a side one", "stream"))
-        rows.append(exchange("`__dlpack__(stream=current)`", side.cuda_stream))
-        rows.append(exchange("`__dlpack__(stream=other)`", other.cuda_stream))
+        rows.append(exchange("`__dlpack__(stream=current)`", side.cuda_stream, 55))
+        rows.append(exchange("`__dlpack__(stream=other)`", other.cuda_stream, 24))
     where = "the stand-in, not a GPU" if standin.is_active() else torch.cuda.get_device_name()
     return {f"CUDA tensors on {where}, against torch {torch.__version__}": rows}

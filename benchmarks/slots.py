@@ -15,7 +15,7 @@ from _torch_dlpack_ext.tables import STANDARD_NAME, address_of
 from tools import cxx
 from torch_dlpack_ext.conformance._raw import Table, resident_bytes
 
-from .timing import Row, Timer, compare, statement
+from .timing import ROUNDS, Row, Timer, compare, statement
 
 HEADLINE = "2x3x4"
 SLOTS = {
@@ -147,8 +147,13 @@ def run(device: str) -> dict[str, list[Row]]:
     # That cache is per thread; this one takes its stale address with it.
     with ThreadPoolExecutor(1) as thread:
         headline.append(thread.submit(tvm_ffi_call, device).result())
+
+    def floor_of(slot: str, case: str) -> float:
+        share = 0.75 if (slot, case) == ("borrow", "non-contiguous") else 0.9
+        return share * FLOORS[slot][not HAS_OWN_TABLE]
+
     cases = [
-        versus(f"{slot}, {case}", slot, tensor, 0.75 * FLOORS[slot][not HAS_OWN_TABLE])
+        versus(f"{slot}, {case}", slot, tensor, floor_of(slot, case))
         for slot in SLOTS
         for case, tensor in others.items()
         # The other slots never see the Python type.
@@ -161,10 +166,15 @@ def run(device: str) -> dict[str, list[Row]]:
         for case, tensor in alike.items()
         for slot in ("borrow", "export")
     ]
-    deep, deeper = ones((1,) * 80), ones((1,) * 800)
-    # Linear growth gives a tenth, within the same noise.
+
+    def of_rank(rank: int, slot: str) -> Timer:
+        """Each round has another tensor, since an odd one takes twice as long as its equals."""
+        timers = iter([loop(slot, ours, ones((1,) * rank), 2000) for _ in range(ROUNDS)])
+        return lambda: next(timers)()
+
+    # Linear growth gives a tenth, within the same noise. A borrow copies no extents.
     ranks = [
-        compare(name, loop(slot, ours, deeper, 2000), loop(slot, ours, deep, 2000), 0.09)
+        compare(name, of_rank(800, slot), of_rank(80, slot), 0.85 if slot == "borrow" else 0.09)
         for slot, name in SLOTS.items()
     ]
     return {
