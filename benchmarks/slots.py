@@ -168,7 +168,7 @@ def run(device: str) -> dict[str, list[Row]]:
     ]
 
     def of_rank(rank: int, slot: str) -> Timer:
-        """Each round has another tensor, since an odd one takes twice as long as its equals."""
+        """Each round has its own tensor, since a rare one is twice as slow as the rest."""
         timers = iter([loop(slot, ours, ones((1,) * rank), 2000) for _ in range(ROUNDS)])
         return lambda: next(timers)()
 

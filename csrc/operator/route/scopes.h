@@ -41,7 +41,7 @@ template <class Value>
 class Assigned {
  public:
   DLX_INLINE Assigned(Value& variable, Value value)
-      : variable_(variable), before_(std::exchange(variable, value)) {}
+      : variable_(variable), before_(std::exchange(variable, std::move(value))) {}
   Assigned(const Assigned&) = delete;
   Assigned& operator=(const Assigned&) = delete;
   DLX_INLINE ~Assigned() { variable_ = before_; }
