@@ -187,18 +187,17 @@ def test_autograd_autocast_vmap_and_the_profiler_are_torchs():
 
 
 def test_another_thread_runs_during_the_kernel():
-    ticks, done, x = [], threading.Event(), torch.ones(1200, 1200)
-
-    def tick():
-        while not done.wait(0.001):
-            ticks.append(time.perf_counter())
-
-    aten.mm.default(X[0, 0], X[0, 0])
-    (thread := threading.Thread(target=tick)).start()
-    spans = [(time.perf_counter(), aten.mm.default(x, x), time.perf_counter()) for _ in range(9)]
-    done.set()
-    thread.join()
-    assert any(sum(start < each < end for each in ticks) > 2 for start, _, end in spans)
+    # In place, since freeing a result would release the GIL too.
+    negate, x = aten.neg_.default, torch.ones(10_000)
+    assert negate(x) is x and explain(negate, x).route == "boxed"
+    sys.setswitchinterval(1000)  # so the GIL changes hands only where it is released
+    may_run, has_run = threading.Event(), threading.Event()
+    threading.Thread(target=lambda: may_run.wait() and has_run.set()).start()
+    may_run.set()
+    give_up = time.monotonic() + 20
+    while not has_run.is_set() and time.monotonic() < give_up:
+        negate(x)
+    assert has_run.is_set()
 
 
 def test_threads_with_errors_while_acceleration_comes_and_goes():
