@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH):$(CURDIR)/.envs/nvcc/bin
 export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
 
-.PHONY: demo test neighbours cuda gpu matrix environments nvcc lint docs reference format bench opinfo mutants fuzz soak sanitize library
+.PHONY: demo test neighbours cuda gpu matrix environments nvcc lint docs reference format bench opinfo views mutants fuzz soak sanitize library
 
 demo: library
 	$(BIN)/python examples/tvm_ffi_kernel/demo.py
@@ -86,6 +86,9 @@ bench: library .envs/cuda/ready .envs/neighbours/ready
 
 opinfo: library
 	OPINFO=all $(PYTEST) -n0 tests/operators/test_opinfo.py
+
+views: library
+	VIEW_PROGRAMS_TIMES=30 $(PYTEST) tests/operators/test_compiled_views.py -k seeded
 
 mutants: .envs/cuda/ready
 	$(STANDIN) -m tools.mutants

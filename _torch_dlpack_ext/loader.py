@@ -70,6 +70,7 @@ class Loader:
         self.searched: dict[Path, str] = {}
         self.failure: UnavailableError | None = None
         self._patches = attach.Patches()
+        self._only_converts = False
         self._has_reported_failure = False
         self._renew_lock()
         if hasattr(os, "register_at_fork"):
@@ -120,6 +121,7 @@ class Loader:
         with self.lock:
             if self.loaded is None:
                 try:
+                    self._only_converts = settings.is_set("DISABLE")
                     self.loaded, self.failure = self._find_or_build(build, retry), None
                 except UnavailableError as error:
                     self.failure = error
@@ -138,6 +140,7 @@ class Loader:
         with contextlib.suppress(UnavailableError):
             self.obtain(build=build)
         with self.lock:
+            self._only_converts = False
             has_our_table = attach.replace_table(self._patches, self.loaded, force)
             if protocol is None:
                 protocol = settings.choice("PROTOCOL")
@@ -150,6 +153,11 @@ class Loader:
     def uninstall(self) -> None:
         with self.lock:
             self._patches.undo()
+
+    @property
+    def usable(self) -> Native | None:
+        """The library, unless a conversion has loaded it while the package is disabled."""
+        return None if self._only_converts else self.loaded
 
     def has_native_methods(self) -> bool:
         from torch import Tensor

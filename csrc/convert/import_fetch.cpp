@@ -142,13 +142,19 @@ bool is_reachable(DLDevice device) {
   return type && Devices::count(*type) > 0;
 }
 
+// Paddle's table hands out a tensor that needs a gradient, and only its __dlpack__ refuses that.
+bool is_paddles(PyTypeObject* type) {
+  static PyObject* const mark = py::intern("stop_gradient");
+  return _PyType_Lookup(type, mark) != nullptr;
+}
+
 // We copy where we can. The producer must where torch lacks its device, or where it refuses to
 // show its memory.
 dlx::Tensor fetch_foreign(const ImportOptions& options) {
   PyObject* object = options.source;
   const py::Stream stream = py::Stream::current(table());
   py::Table own = py::Table::of(object);
-  if (own && method_hides_table(Py_TYPE(object))) own = {};
+  if (own && (method_hides_table(Py_TYPE(object)) || is_paddles(Py_TYPE(object)))) own = {};
   if (options.copy == false) return py::take_unchecked(object, own, stream, false, {false, {}});
   py::ExportOptions copy{true, std::nullopt};
   if (options.device) copy.device = Devices::to_dlpack(*options.device);

@@ -38,9 +38,11 @@ DLX_INLINE py::Ref route_of(PyObject* self, bool takes_buffers) {
 // A name that was built at run time is missed here, and its call gets there through Python.
 DLX_INLINE py::Ref route_for_keywords(PyObject* self, PyObject* keywords) {
   if (py::Ref route = route_of(self, /*takes_buffers=*/true)) {
-    PyObject* buffer = RouteObject::of(route.get()).signature.parameters.back().name;
+    const op::Signature& signature = RouteObject::of(route.get()).signature;
     for (Py_ssize_t at = PyTuple_GET_SIZE(keywords); at-- > 0;) {
-      if (PyTuple_GET_ITEM(keywords, at) == buffer) return route;
+      for (size_t buffer = signature.parameters.size(); buffer-- > signature.first_buffer;) {
+        if (PyTuple_GET_ITEM(keywords, at) == signature.parameters[buffer].name) return route;
+      }
     }
   }
   return route_of(self, /*takes_buffers=*/false);

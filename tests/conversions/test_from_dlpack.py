@@ -391,3 +391,18 @@ def test_bad_options_leave_a_capsule_unused(options, kind):
 def test_exactly_one_positional_argument(arguments):
     with pytest.raises(TypeError, match="1 positional"):
         from_dlpack(*arguments)
+
+
+def test_paddles_dlpack_method_is_asked_although_it_has_a_table():
+    class Paddle:
+        __dlpack_c_exchange_api__ = torch.Tensor.__dlpack_c_exchange_api__
+        stop_gradient = False
+
+        def __dlpack__(self, **_):
+            raise BufferError("it needs a gradient")
+
+        def __dlpack_device__(self):
+            return 1, 0
+
+    with pytest.raises(BufferError, match="it needs a gradient"):
+        from_dlpack(Paddle())

@@ -227,6 +227,13 @@ def test_record_stream_delays_reuse(device, make, recorded):
     assert (make(device, 1 << 19).data_ptr() != address) == recorded
 
 
+def test_a_lazy_clone_of_lent_memory_is_refused_as_on_stock_torch(device):
+    result = probe_kernels().pooled(torch.empty(4, device=device))
+    with pytest.raises(RuntimeError):
+        result._lazy_clone()
+    assert result.copy_(torch.ones(4)).tolist() == [1] * 4
+
+
 def has_torchs_deleter(tensor):
     return torch._C._has_Standard_Deleter(tensor.untyped_storage()._cdata)
 

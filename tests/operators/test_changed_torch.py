@@ -108,6 +108,7 @@ def test_a_wrapper_of_custom_op_with_one_more_rule_is_not_skipped(wrapper, monke
     module = torch._library.autograd if wrapper == "autograd_impl" else custom_ops
     exec(with_one_more_rule(module, wrapper), vars(module))
     monkeypatch.setattr(definition, "torch_custom_op", custom_ops.custom_op)
+    monkeypatch.setattr(torch.library, "CustomOpDef", custom_ops.CustomOpDef)
     operator = custom_ops.custom_op("test::changed", double, mutates_args=["x"])
     assert_follows_the_rule(operator, wrapper)
     library = torch.library.Library("test", "FRAGMENT")

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from support import needs_torch
 from support.operators import define, leaf, unseen
 
 
@@ -141,6 +142,43 @@ def test_a_saved_input_that_was_overwritten_is_refused(run, saved):
     operator.register_autograd(lambda ctx, g: g * ctx.saved_tensors[0], setup_context=setup)
     with pytest.raises(Exception, match=r"saved 'y', which the kernel has overwritten"):
         run(function, operator, leaf(2)).backward()
+
+
+KEEPING = {
+    "attribute": lambda ctx, y: setattr(ctx, "y", y),
+    "view": lambda ctx, y: setattr(ctx, "y", y.detach()[:1]),
+    "containers": lambda ctx, y: setattr(ctx, "kept", {"inputs": [(1, y)]}),
+    "for forward": lambda ctx, y: ctx.save_for_forward(y),
+}
+
+
+@pytest.mark.parametrize("keeping", KEEPING)
+def test_so_is_one_that_is_kept_in_another_way(run, keeping):
+    def setup(ctx, inputs, output):
+        KEEPING[keeping](ctx, inputs[0])
+
+    operator = define(triple_, mutates_args=["y"])
+    operator.register_autograd(lambda ctx, g: g, setup_context=setup)
+    with pytest.raises(Exception, match=r"saved 'y', .* even a clone\(\) there holds the new"):
+        run(lambda triple, w: triple(y := w * 1) or y, operator, leaf(2))
+
+
+def test_a_workspace_and_a_neighbour_of_the_argument_may_stay_on_the_context(run):
+    def scale_(y: Tensor, by: Tensor, workspace: Tensor) -> None:
+        unseen(y)[...] *= unseen(by)
+
+    def setup(ctx, inputs, output):
+        _, ctx.by, ctx.workspace = inputs
+
+    def function(scale, w):
+        columns = torch.stack([w, w.detach()], 1)
+        scale(columns[:, 0], columns[:, 1].detach(), torch.zeros(1))
+        return columns[:, 0].sum()
+
+    operator = define(scale_, mutates_args=["y", "workspace"], non_differentiable="workspace")
+    operator.register_autograd(lambda ctx, g: (g * ctx.by, None, None), setup_context=setup)
+    w = leaf(2)
+    torch.testing.assert_close(torch.autograd.grad(run(function, operator, w), w)[0], w.detach())
 
 
 def exponential(save):
@@ -332,22 +370,52 @@ def test_a_leaf_may_be_written_unless_a_gradient_would_be_lost(route, part):
     assert w.item() == -0.5
 
 
-def inference_buffer():
-    with torch.inference_mode():
-        return torch.zeros(3), torch.zeros(3)
+def store(cache: Tensor, x: Tensor) -> None:
+    unseen(cache)[...] = unseen(x)
 
 
-@pytest.mark.parametrize("buffers", [lambda: torch.zeros(2, 3).unbind(), inference_buffer])
-def test_a_buffer_that_can_have_no_history_is_written_with_a_warning(route, buffers):
-    def store(cache: Tensor, x: Tensor) -> None:
-        unseen(cache)[...] = unseen(x)
-
-    if buffers is inference_buffer and torch.__version__ < "2.5":
-        pytest.skip("this torch's custom_op cannot write to an inference tensor")
-    operator, (k, v), x = route(define(store, mutates_args=["cache"])), buffers(), leaf(3).float()
+@needs_torch("2.5")  # before, custom_op cannot write to an inference tensor
+def test_an_inference_tensor_is_written_with_a_warning(route):
+    operator, x = route(define(store, mutates_args=["cache"])), leaf(3)
+    cache = torch.inference_mode()(torch.zeros_like)(x)
     with pytest.warns(UserWarning, match="no gradient flows"):
-        operator(k, x), operator(v, x)
-    assert torch.equal(k + v, 2 * x)
+        operator(cache, x)
+    assert torch.equal(cache, x)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cut", [iter, lambda it: it.chunk(2), torch.no_grad()(lambda it: [it[0]])])
+def test_a_write_that_would_drop_its_gradient_is_refused(route, cut):
+    operator, buffer, x = route(define(store, mutates_args=["cache"])), torch.zeros(2, 3), leaf(3)
+    for row in cut(buffer):
+        with pytest.raises(RuntimeError, match="cannot give a history; pass a plain slice"):
+            operator(row, x)
+    assert not buffer.any()
+    # None of these has a gradient to drop.
+    declared = route(define(store, mutates_args=["cache"], non_differentiable="cache"))
+    for call, cache, value in (
+        (operator, buffer.long(), x),
+        (operator, buffer.clone(), x.detach()),
+        (declared, buffer.clone(), x),
+    ):
+        call(next(iter(cut(cache))), value)
+        assert cache[0, 2] >= 1
+
+
+@needs_torch("2.7")
+def test_an_autocast_rule_leaves_the_mutated_argument_and_the_keywords_alone(run):
+    def add_(total: Tensor, x: Tensor, *, times: int = 1) -> None:
+        assert (total.dtype, x.dtype) == (torch.float32, torch.bfloat16)
+        total.add_(x * times)
+
+    def function(add, total, x):
+        with torch.autocast("cpu"):
+            add(total, x, times=3)
+
+    operator = define(add_, mutates_args=["total"])
+    torch.library.register_autocast(operator._opoverload.name(), "cpu", torch.bfloat16)
+    run(function, operator, total := torch.full((1,), 1001.0), torch.ones(1))
+    assert total.item() == 1004
 
 
 @pytest.mark.parametrize("part", [lambda x: x, lambda x: x[:2]])

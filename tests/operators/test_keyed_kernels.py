@@ -47,6 +47,19 @@ def test_each_key_loads_once_and_gets_its_own_kernel(route):
     assert python_frames_of(lambda: operator(x)) == ["<lambda>"]
 
 
+def test_a_key_may_name_a_dtype_or_a_string(route):
+    def load(*values):
+        loads.append(values)
+        return lambda x, dtype, mode: repr(values)
+
+    schema, loads = '(Tensor x, ScalarType? dtype=None, str mode="é") -> str', []
+    operator = define(LazyKernel(load, ["dtype", "mode"]), schema=schema)
+    keys = [(d, mode) for d in (None, torch.uint8, torch.int8) for mode in ("é", "", "a", "b" * 99)]
+    for key in keys * 2:
+        assert route(operator)(X, key[0], f"{key[1]} "[:-1]) == repr(key)
+    assert loads == keys and python_frames_of(lambda: operator(X, None, "a")) == ["<lambda>"]
+
+
 def test_threads_share_the_loads():
     operator, loads = recording("d")
     widths = [at % 10 for at in range(300)]

@@ -194,3 +194,52 @@ def test_inductors_disk_cache_follows_an_edit(tmp_path):
         for dtype in ("float32", "int32", "int32")
     ]
     assert printed == ["torch.float32 [2.0, 2.0] 0", "torch.int32 [2, 2] 0", "torch.int32 [2, 2] 1"]
+
+
+@pytest.mark.parametrize(
+    "fake",
+    [
+        "lambda x, *, dtype=torch.{}: x.to(dtype)",
+        "(DTYPE := torch.{}) and (lambda x: [x.to(DTYPE) for _ in [0]][0])",
+        "(DTYPE := torch.{}) and (lambda x: next(x.to(DTYPE) for _ in [0]))",
+    ],
+)
+def test_the_key_of_that_cache_follows_an_edit_of(fake):
+    def key_with(dtype):
+        operator = custom_op("test::keyed", torch.clone, schema="(Tensor x) -> Tensor")
+        operator.register_fake(eval(fake.format(dtype), {"torch": torch}))
+        operator(torch.ones(1, device="meta"))
+        settings = torch._inductor.config
+        is_recent = torch.__version__ >= "2.8"
+        return dict(
+            settings.unsafe_marked_cacheable_functions
+            if is_recent
+            else settings.fx_passes_numeric_check
+        )
+
+    assert key_with("half") == key_with("half") != key_with("int")
+
+
+def test_a_second_definition_is_the_one_in_torch_ops():
+    for _ in range(2):
+        operator = custom_op("test::twice", torch.clone, schema="(Tensor x) -> Tensor")
+    assert operator._opoverload is torch.ops.test.twice.default
+
+
+def test_a_library_that_arrives_after_the_first_operator():
+    run_python(
+        """
+        import os, torch, torch_dlpack_ext as ours
+        define = lambda name: ours.custom_op(name, torch.neg, schema="(Tensor x) -> Tensor")
+        define("my::early")
+        ours.from_dlpack(torch.ones(1))  # loads the library, which must still patch nothing
+        assert ours.explain(define("my::disabled"), torch.ones(1)).route == "registered"
+        assert "_direct_route" not in vars(torch._ops.OpOverload)
+        del os.environ["TORCH_DLPACK_EXT_DISABLE"]
+        ours.install()
+        late = define("my::late")
+        assert ours.explain(late, torch.ones(1, requires_grad=True)).route == "gradient"
+        assert ours.status().operators is None
+        """,
+        TORCH_DLPACK_EXT_DISABLE=1,
+    )

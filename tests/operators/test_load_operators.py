@@ -4,6 +4,8 @@ import ctypes
 import json
 import os
 import pickle
+import shutil
+import sys
 import types
 
 import pytest
@@ -167,8 +169,52 @@ def test_the_fake_of_a_typed_kernel_refuses_what_it_does(ops, device):
 def test_each_form_of_a_module(monkeypatch):
     path = kernels_path()
     monkeypatch.chdir(path.parent)
-    for given in (path, str(path), os.fsencode(path), path.name, kernels()):
+    for given in (path, str(path), os.fsencode(path), path.name):
         assert torch.equal(load_operators("forms", given).scale(X), 2 * X)
+    for given in [kernels()] * 2:
+        assert torch.equal(load_operators("as_object", given).scale(X), 2 * X)
+
+
+def test_another_module_takes_over_a_name_only_if_asked(tmp_path):
+    ops, other = load_operators("jit", kernels_path()), tmp_path / "other.so"
+    shutil.copy(kernels_path(), other)
+    before = ops.scale._opoverload
+    for given in (other, kernels()):
+        with pytest.raises(ValueError, match=r"jit::\w+ has been loaded from .* replace=True"):
+            load_operators("jit", given)
+    assert ops.scale._opoverload is before
+    assert load_operators("jit", other, replace=True).scale._opoverload is not before
+    load_operators("jit", other)
+
+
+@pytest.mark.parametrize("options", [{}, {"replace": True}])
+def test_a_file_that_was_rebuilt_is_refused(tmp_path, options):
+    path, link = tmp_path / "kernels.so", tmp_path / "link.so"
+    shutil.copy(kernels_path(), path), link.symlink_to(path)
+    load_operators("jit", path)
+    path.touch()
+    load_operators("jit", link, **options)
+    path.unlink(), shutil.copy(multiply_add_path(), path)
+    for given in (path, link):
+        with pytest.raises(ValueError, match="has changed since this process loaded it"):
+            load_operators("another", given, **options)
+
+
+@pytest.mark.parametrize("name", ["name", "class", "None", "__dict__"])
+def test_a_name_that_torch_cannot_hold_defines_nothing(name):
+    module = types.ModuleType("kernels")
+    module.good, module.bad = typed_example().rmsnorm, typed_kernels().head
+    declared = sys._dlx_declarations
+    declared[module.bad] = declared[module.bad].replace('"name":"head"', f'"name":"{name}"', 1)
+    with pytest.raises(ValueError, match=f"reserves the name '{name}'"):
+        load_operators("reserved", module)
+    assert not hasattr(torch.ops.reserved, "rmsnorm")
+
+
+@pytest.mark.parametrize("schema", ["(Tensor x, int x) -> ()", "(" * 100_000])
+def test_custom_op_has_the_same_limits(schema):
+    with pytest.raises(ValueError, match=r"the schema (has 2 parameters|is nested more)"):
+        custom_op("test::limits", print, schema=schema)
 
 
 def test_a_pickle_names_the_module_that_loaded_the_operator(ops):

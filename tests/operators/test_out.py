@@ -1,14 +1,18 @@
 """`op(x, out=buffer)`, and the other things that real signatures need."""
 
+import random
+
 import pytest
 import torch
 import tvm_ffi
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
-from support import run_python
+from support import needs_torch, run_python
 from support.operators import define, is_direct, leaf, python_frames_of, through_dispatcher, unseen
-from torch_dlpack_ext import custom_op
+from torch_dlpack_ext import custom_op, from_dlpack
 
 X = torch.arange(4.0).view(2, 2)
 
@@ -56,8 +60,27 @@ def test_buffers_are_filled_bumped_and_returned(form, total):
     assert (first.tolist(), second.tolist()) == ([1, 5], [[0, 3], [6, 9]])
     assert (first._version, second._version) == (1, 1)
     assert call(X, total=None, scaled=None)[1].tolist() == [[0, 2], [4, 6]]
-    with pytest.raises(TypeError, match="all or none"):
-        call(X, total=first, scaled=None)
+
+
+@pytest.mark.parametrize("given", ["total", "scaled"])
+def test_the_outputs_without_a_buffer_are_allocated(form, given):
+    call, expected = form(splitting()), {"total": X.sum(1), "scaled": 2 * X}
+    buffer = torch.empty_like(expected[given])
+    for others in ({}, dict.fromkeys(expected)):
+        results = dict(zip(expected, call(X, **others | {given: buffer}), strict=True))
+        assert results[given] is buffer
+        torch.testing.assert_close(results, expected)
+    if form is not FORMS["registered"]:
+        assert python_frames_of(lambda: call(X, **{given: buffer}))[:1] == ["split"]
+
+
+def test_an_allocated_output_beside_a_buffer_may_not_become_an_alias(form):
+    def kernel(first: Tensor, second: Tensor, x: Tensor) -> None:
+        second.set_(x)
+
+    outputs = {"first": "x", "second": "x"}
+    with pytest.raises(RuntimeError, match="may not alias"):
+        form(define(kernel, mutates_args=outputs, outputs=outputs))(X, first=X.clone())
 
 
 @pytest.mark.parametrize("name", ["object", "packet", "overload"])
@@ -92,6 +115,102 @@ def test_a_buffer_may_lie_beside_the_input(form):
     assert memory.tolist() == [1, 1, 2, 2, 1]
     with pytest.raises(ValueError, match="shares memory"):
         form(doubling())(memory[:2], out=memory[1:3])
+
+
+def test_memory_is_compared_by_addresses(form):
+    x, call = torch.ones(4), form(doubling())
+    with pytest.raises(ValueError, match="shares memory"):
+        call(x, out=from_dlpack(x))
+    assert call(x, out=x._lazy_clone()).tolist() == [2] * 4 and x.sum() == 4
+
+
+def test_a_buffer_is_refused_exactly_if_it_shares_a_byte(form):
+    def any_view():
+        dtype = rng.choice([torch.uint8, torch.int16, torch.int32])
+        shape = [rng.randint(1, 3) for _ in range(rng.randint(0, 3))]
+        strides = [rng.randint(0, 7) for _ in shape]
+        return memory.view(dtype).as_strided(shape, strides, rng.randint(0, 9))
+
+    schema, rng, refused = "(Tensor(a!) out, Tensor like, Tensor x) -> ()", random.Random(0), 0
+    call = form(define(lambda *_: None, schema=schema, mutates_args=None, outputs={"out": "like"}))
+    for _ in range(500):
+        memory, start = torch.zeros(256, dtype=torch.uint8), rng.randint(0, 20)
+        x, buffer = any_view(), memory.view(torch.int16)[start : start + rng.randint(0, 3)]
+        buffer.fill_(-1)
+        if x.any():
+            refused += 1
+            with pytest.raises(ValueError, match="shares memory"):
+                call(buffer.clone(), x, out=from_dlpack(buffer))
+        else:
+            call(buffer.clone(), x, out=from_dlpack(buffer))
+    assert 50 < refused < 450
+
+
+class Seen(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names = [*getattr(self, "names", ()), func.name().partition("::")[2]]
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_mode_sees_the_default_overload_and_a_copy(form):
+    operator, buffer = doubling(), torch.empty(2, 2)
+    with Seen() as mode:
+        assert form(operator)(X, out=buffer) is buffer
+        with pytest.raises(ValueError, match="shares memory"):
+            form(operator)(X, out=X)
+    assert mode.names == [operator.__name__, "copy_"] and torch.equal(buffer, 2 * X)
+
+
+def test_so_does_a_subclass():
+    class Watching(Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    operator, seen = doubling(), []
+    assert torch.equal(operator(X.as_subclass(Watching), out=torch.empty(2, 2)), 2 * X)
+    assert [name for name in seen if name.startswith("test.")] == [str(operator._opoverload)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_and_transforms(form):
+    def function(x):
+        return call(X, out=torch.zeros(2, 2)) * x
+
+    call = form(operator := doubling())
+    torch.testing.assert_close(torch.func.linearize(function, X)[1](X), 2 * X * X)
+    torch.testing.assert_close(torch.jit.trace(function, X.clone())(X + 1), 2 * X * (X + 1))
+    rows = torch.vmap(lambda x: operator(x, out=torch.empty_like(x)))(X)
+    torch.testing.assert_close(rows, 2 * X)
+
+
+@needs_torch("2.5")
+def test_flops_are_counted(form):
+    operator = doubling()
+    register_flop_formula(operator._opoverload.overloadpacket)(lambda *_, **__: 7)
+    with FlopCounterMode(display=False) as counter:
+        form(operator)(X, out=torch.empty(2, 2))
+    assert counter.get_total_flops() == 7
+
+
+@needs_torch("2.5")
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_dtensor(backend):
+    import torch.distributed as dist
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.experimental import register_sharding
+
+    def function(x, buffer):
+        return operator(x, out=buffer) + 1
+
+    operator = doubling()
+    register_sharding(operator._opoverload)(lambda x: [([Shard(0)], [Shard(0)])])
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    mesh = init_device_mesh("cpu", (1,))
+    x, buffer = (distribute_tensor(it, mesh, [Shard(0)]) for it in (X, X * 0))
+    (torch.compile(function, backend=backend) if backend else function)(x, buffer)
+    assert torch.equal(buffer.to_local(), 2 * X)
 
 
 def test_it_raises_where_a_gradient_is_needed(form):
@@ -238,10 +357,11 @@ def test_no_level_of_a_transform_and_no_exported_graph_loses_a_gradient():
 
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         grad(overwrites_what_was_saved)(X)
+    with pytest.raises(RuntimeError, match="have no gradient"):
+        grad(inner)(X)
     exported = torch.export.export(Model(), (X,)).run_decompositions().module()
-    for call in (grad(inner), lambda x: exported(x.clone().requires_grad_())):
-        with pytest.raises(RuntimeError, match="have no gradient"):
-            call(X)
+    with pytest.raises(RuntimeError, match=r"derivative for aten::copy|no autograd formula"):
+        exported(X.clone().requires_grad_()).sum().backward()
 
 
 def test_a_buffer_with_the_negative_bit():

@@ -20,7 +20,15 @@ from torch.utils._pytree import tree_map
 
 import torch_dlpack_ext
 from support import needs_torch, run_python
-from support.operator_programs import CONTEXTS, HAS_GPU, Mode, describe, is_available, observe
+from support.operator_programs import (
+    CONTEXTS,
+    HAS_GPU,
+    Mode,
+    add_autocast_rule,
+    describe,
+    is_available,
+    observe,
+)
 from support.operators import FORMS, define, is_direct, python_frames_of, through_dispatcher
 from support.special import Subclass, Weight, negated
 from torch_dlpack_ext import accelerate, custom_op, explain
@@ -119,7 +127,7 @@ CASES = {
         "registered",
         "autocast",
         context="autocast",
-        prepare=lambda operator: operator.register_autocast("cpu", torch.bfloat16),
+        prepare=add_autocast_rule,
     ),
     "someone's autograd": Case("registered", "autograd kernel", prepare=overriding("AutogradCPU")),
     "someone's versions": Case("registered", "ADInplaceOrView", prepare=overriding_versions),

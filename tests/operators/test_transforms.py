@@ -1,5 +1,7 @@
 """torch.func and forward mode, held against the same function in torch's own operators."""
 
+import random
+
 import pytest
 import torch
 from torch import Tensor
@@ -217,3 +219,99 @@ def test_compiled_transforms(fullgraph, backend):
 def test_a_compiled_graph_drops_no_tangent(backend):
     with pytest.raises(Exception, match="register_jvp"):
         torch.compile(dual, backend=backend)(cubing(has_jvp=False))
+
+
+def sine(saving):
+    """Its formulas need a cosine. One way computes that with an operator that calls this one."""
+
+    def make(function, setup):
+        operator = define(function, schema="(Tensor x) -> Tensor")
+        slope = lambda ctx: ctx.slope if hasattr(ctx, "slope") else ctx.saved_tensors[0]  # noqa: E731
+        operator.register_autograd(lambda ctx, g: g * slope(ctx), setup_context=setup)
+        operator.register_jvp(lambda ctx, tangent: tangent * slope(ctx))
+        return operator
+
+    def save(ctx, slope):
+        ctx.save_for_backward(slope)
+        ctx.save_for_forward(slope)
+
+    setups = {
+        "from the input": lambda ctx, inputs, output: save(ctx, inputs[0].cos()),
+        "from the output": lambda ctx, inputs, output: save(ctx, output / inputs[0].tan()),
+        "as an attribute": lambda ctx, inputs, output: setattr(ctx, "slope", inputs[0].cos()),
+        "by an operator": lambda ctx, inputs, output: save(ctx, cosine(inputs[0])),
+    }
+    operator = make(lambda x: x.detach().sin(), setups[saving])
+    cosine = make(
+        lambda x: x.detach().cos(), lambda ctx, inputs, output: save(ctx, -operator(*inputs))
+    )
+    return operator
+
+
+WRAPPERS = {
+    "grad": lambda f: grad(total(f)),
+    "vjp": lambda f: lambda x: vjp(f, x)[1](x.cos())[0],
+    "jvp": lambda f: lambda x: jvp(f, (x,), (x.cos(),))[1],
+    "jacrev": lambda f: lambda x: jacrev(f)(x).sum(0),
+    "jacfwd": lambda f: lambda x: jacfwd(f)(x).sum(0),
+    "vmap": lambda f: lambda x: vmap(f)(torch.stack([x, x * 1.1])).sum(0),
+    "product": lambda f: lambda x: f(x) * x,
+}
+
+
+@pytest.mark.parametrize(
+    "saving", ["from the input", "from the output", "as an attribute", "by an operator"]
+)
+def test_random_compositions_with_a_computed_tensor_saved(saving):
+    operator, rng = sine(saving), random.Random(saving)
+    assert grad(grad(operator))(torch.tensor(1.0)).item() == pytest.approx(-0.8415, abs=1e-4)
+    torch.testing.assert_close(hessian(total(operator))(X), hessian(total(torch.sin))(X))
+    for _ in range(40):
+        names, functions = rng.choices([*WRAPPERS], k=rng.randint(1, 4)), (operator, torch.sin)
+        for name in names:
+            functions = [*map(WRAPPERS[name], functions)]
+        torch.testing.assert_close(*(each(X) for each in functions), msg=str(names))
+
+
+@pytest.mark.parametrize("transform", ["jvp", "dual tensors"])
+def test_a_write_to_the_result_reaches_no_other_tangent(transform):
+    def through(function):
+        tangent = W.clone()
+        if transform == "jvp":
+            return jvp(function, (X - 2,), (tangent,)), tangent
+        with forward_ad.dual_level():
+            results = function(forward_ad.make_dual(X - 2, tangent))
+            return [tuple(forward_ad.unpack_dual(each)) for each in results], tangent
+
+    def writing(f):
+        return lambda x: ((results := f(x))[0].relu_(), results[1], x * 1)
+
+    operator = define(lambda x: (x + 1, x + 2), schema="(Tensor x) -> (Tensor, Tensor)")
+    operator.register_jvp(lambda ctx, tangent: (tangent, tangent))
+    expected = through(writing(lambda x: (x + 1, x + 2)))
+    torch.testing.assert_close(through(writing(operator)), expected)
+
+
+def test_a_jvp_may_call_the_operator_on_inputs_that_are_kept_in_a_tuple():
+    operator = define(lambda x: x.detach().exp(), schema="(Tensor x) -> Tensor")
+    keep = lambda ctx, inputs, output: setattr(ctx, "inputs", inputs)  # noqa: E731
+    operator.register_autograd(print, setup_context=keep)
+    operator.register_jvp(lambda ctx, tangent: operator(*ctx.inputs) * tangent)
+    torch.testing.assert_close(jacfwd(jacfwd(operator))(X), jacfwd(jacfwd(torch.exp))(X))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_tangent_passes_an_operator_whose_results_cannot_have_one(requires_grad):
+    def function(x):
+        check(x), count_(calls, x)
+        return x[order(x)] * is_finite(x)
+
+    order = define(lambda x: x.argsort(descending=True), schema="(Tensor x) -> Tensor")
+    is_finite = define(lambda x: bool(x.isfinite().all()), schema="(Tensor x) -> bool")
+    check, calls = define(lambda x: None, schema="(Tensor x) -> ()"), torch.zeros((), dtype=int)
+    schema = "(Tensor(a!) calls, Tensor x) -> ()"
+    count_ = define(lambda calls, x: unseen(calls).fill(1), schema=schema, mutates_args=None)
+    assert torch.equal(jvp(function, (X,), (W,))[1], W.flip(0))
+    with forward_ad.dual_level():
+        result = function(forward_ad.make_dual(X.clone().requires_grad_(requires_grad), W))
+        assert torch.equal(forward_ad.unpack_dual(result).tangent, W.flip(0))

@@ -300,3 +300,18 @@ def test_other_releases(release, variables, tmp_path):
         ).stdout
     )
     run(sys.executable, "-m", "pytest", "-q", "-m", "not once", __file__, cwd=cxx.ROOT, **variables)
+
+
+@pytest.mark.parametrize("number", [2**63 + 5, -(2**63), 2**63 - 1])
+def test_a_scalar_beyond_64_bits_fares_as_in_a_bare_call(number):
+    def outcome(call):
+        try:
+            call(torch.ones(1), number)
+        except (OverflowError, RuntimeError):
+            return "refused", seen
+        return seen.pop()
+
+    seen = []
+    kernel = tvm_ffi.convert(lambda _, value: seen.append(value))
+    operator = define(kernel, schema="(Tensor x, Scalar number) -> ()")
+    assert outcome(operator) in (outcome(kernel), ("refused", []))

@@ -68,6 +68,17 @@ DAMAGED = {
     "unknown size": (_after_a_good_one(outputs={"y": "x"}, shapes={"y": "n"}), "the shape of '?y"),
     "float size": (_after_a_good_one(shapes={"x": "s"}), "is no int"),
     "no tensor": (_after_a_good_one(shapes={"z": "n"}), "no Tensor argument"),
+    "one name twice": (
+        _after_a_good_one(schema="(Tensor(a!) y, Tensor x, Tensor x) -> ()", outputs={"y": "x"}),
+        "parameters named '?x",
+    ),
+    "output twice": (
+        _after_a_good_one(schema="(Tensor(a!) y, Tensor y, Tensor x) -> ()", outputs={"y": "x"}),
+        "parameters named '?y",
+    ),
+    "deep schema": (_after_a_good_one(schema="(" * 100_000), "nested more than 32 deep"),
+    "deep type": (_after_a_good_one(schema=f"(int{'[]' * 100_000} x) -> ()"), "more than 32 deep"),
+    "deep JSON": ("[" * 100_000, "nested more than 32 deep"),
     "not mutated": (_after_a_good_one(non_differentiable=["x"]), "non_differentiable"),
 }
 

@@ -124,6 +124,23 @@ def backward_for(state):
     return backward
 
 
+def add_autocast_rule(operator):
+    """Torch's own rule loses a write and refuses keywords, so its operator gets one that does not."""
+    if type(operator).__module__.startswith("torch_dlpack_ext"):
+        operator.register_autocast("cpu", torch.bfloat16)
+        return
+
+    def rule(*args, **kwargs):
+        written = (it.alias_info is not None for it in operator._opoverload._schema.arguments)
+        cast = torch._library.custom_ops._cast(args, "cpu", torch.bfloat16)
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCPU, True):
+            return operator._opoverload(
+                *map(lambda a, b, w: a if w else b, args, cast, written), **kwargs
+            )
+
+    operator._lib.impl(operator._name, rule, "AutocastCPU")
+
+
 def describe(value):
     if isinstance(value, torch.Generator):
         return "Generator", value.initial_seed()
@@ -255,7 +272,7 @@ class Definition:
             elif extra == "autograd" and self.has_formula:
                 operator.register_autograd(backward_for(state), setup_context=save_inputs)
             elif extra == "autocast" and hasattr(operator, "register_autocast"):
-                operator.register_autocast("cpu", torch.bfloat16)
+                add_autocast_rule(operator)
         return operator
 
     @staticmethod

@@ -227,3 +227,12 @@ def test_memory_that_is_still_kept_does_not_disturb_the_exit():
         np.from_dlpack(once)
         source.resize_(1 << 20)
     """)
+
+
+@pytest.mark.filterwarnings("ignore:fbgemm")
+@pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs x86")
+def test_torch_still_knows_a_packed_matrix_by_its_deleter():
+    packed = torch.fbgemm_pack_gemm_matrix_fp16(torch.eye(2))
+    np.from_dlpack(packed)
+    product = torch.fbgemm_linear_fp16_weight(torch.ones(1, 2), packed, torch.zeros(2))
+    assert product.tolist() == [[1, 1]]

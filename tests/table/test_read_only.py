@@ -181,3 +181,9 @@ def test_threads_that_race_for_the_copy_get_the_right_values():
         del array, tensor
         assert alive() is None
     """)
+
+
+def test_a_lazy_clone_of_the_copy_may_be_written(array):
+    tensor = from_dlpack(array).add_(1)
+    clone = tensor._lazy_clone().add_(1)
+    assert (array[0], tensor.add_(2)[0], clone[0]) == (0, 3, 2)

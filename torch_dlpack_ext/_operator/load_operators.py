@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import collections
+import hashlib
+import inspect
+import keyword
 import os
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from . import self_test
 from .custom_op import custom_op
+from .defining import registry
 from .defining.level import Level
 from .defining.operator import CustomOp
-from .defining.registry import defining_module
 from .kernels import typed
 from .routes.attach import find_overload
 from .schema.stored import Stored, read_declarations
@@ -23,6 +28,18 @@ from .torch_internals import names
 _TRIAL = "_torch_dlpack_ext::trial"
 
 
+# The digest that each file had when we opened it, by its path with links and without.
+_digests: dict[str, bytes] = {}
+
+
+def _digest_of(path: str) -> bytes:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.digest()
+
+
 def _open(path: str) -> Any:
     if not os.path.isfile(path):
         raise FileNotFoundError(f"there is no file {path}; give a shared library's path")
@@ -30,11 +47,19 @@ def _open(path: str) -> Any:
         import tvm_ffi
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"{path} needs tvm-ffi; install apache-tvm-ffi") from error
+    digest, paths = _digest_of(path), (path, os.path.realpath(path))
+    if any(_digests.get(each, digest) != digest for each in paths):
+        raise ValueError(
+            f"{path} has changed since this process loaded it, and the system would go on running "
+            "the old code; build it under a new file name, or start a new process"
+        )
     try:
-        return tvm_ffi.load_module(path)
+        module = tvm_ffi.load_module(path)
     except RuntimeError as error:
         cause = " ".join(str(error).split())
         raise OSError(f"{path} cannot be loaded ({cause}); build it for this machine") from error
+    _digests.update(dict.fromkeys(paths, digest))
+    return module
 
 
 def _kernels_in(module: Any) -> list[tuple[Stored, Callable[..., Any]]]:
@@ -87,10 +112,22 @@ def _is_taken(name: str) -> bool:
     return self_test.verdict().level >= Level.OWN_KERNELS and name not in names().definitions
 
 
+def _check_name(name: str) -> None:
+    """A compiled graph writes each part after a dot, and torch.ops finds its own members first."""
+    namespace, _, own = name.partition("::")
+    for owner, part in ((torch.ops, namespace), (getattr(torch.ops, namespace), own)):
+        member = inspect.getattr_static(owner, part, torch.ops)
+        is_torchs = type(member).__module__ == type(torch.ops).__module__
+        if keyword.iskeyword(part) or not is_torchs:
+            raise ValueError(f"Python or torch.ops reserves the name {part!r}; choose another")
+    torch.parse_schema(f"{name}() -> ()")
+
+
 def _check(name: str, stored: Stored, function: Callable[..., Any]) -> None:
     try:
         if not (stored.name.isidentifier() and stored.name.isascii()):
             raise ValueError("the declarations are damaged at its name; rebuild the module")
+        _check_name(name)
         if _is_taken(name):
             raise ValueError(
                 "it is already defined, from C++ or through torch.library.Library; "
@@ -102,23 +139,40 @@ def _check(name: str, stored: Stored, function: Callable[..., Any]) -> None:
         raise ValueError(f"cannot define {name}: {cause}") from error
 
 
-def load_operators(namespace: str, module: Any, /) -> types.SimpleNamespace:
+def _refuse_to_replace(name: str, source: object) -> None:
+    earlier = getattr(registry.defined.get(name), "_source", source)
+    if earlier != source:
+        raise ValueError(
+            f"{name} has been loaded from {earlier}, whose callers would get this module's kernel; "
+            "load it under another namespace, or pass replace=True"
+        )
+
+
+def load_operators(
+    namespace: str, module: Any, /, *, replace: bool = False
+) -> types.SimpleNamespace:
     """Define each operator that a compiled module declares, as `namespace::name`.
 
     `module` is the path of a shared library, a `tvm_ffi.Module`, or a nanobind module of typed
     kernels. The result has an attribute for each operator, which is what custom_op returns:
     `load_operators("my", path).rmsnorm.register_autograd(...)` adds a gradient.
 
+    The same file or module object may be loaded again. To take over a name that another module
+    has defined, pass `replace=True`; all callers of the old operator then get the new kernel.
+
     Raises ValueError where the module declares nothing, where its declarations are damaged or
-    newer than this release, or where one of them cannot be defined. No operator is then defined.
+    newer than this release, where one of them cannot be defined, or where the file has changed
+    since this process loaded it. No operator is then defined.
     """
     if not isinstance(namespace, str):
         raise TypeError(f"the namespace is {namespace!r}; give a name such as 'my_kernels'")
     if not (namespace.isidentifier() and namespace.isascii()):
         raise ValueError(f"the namespace is {namespace!r}; give a name such as 'my_kernels'")
+    source = module
     if isinstance(module, str | bytes | os.PathLike):
         # With a bare file name, the system would search its own folders instead of the current one.
-        module = _open(os.path.abspath(os.fsdecode(module)))
+        path = os.path.abspath(os.fsdecode(module))
+        source, module = os.path.realpath(path), _open(path)
     kernels = _kernels_in(module)
     if not kernels:
         raise ValueError(
@@ -129,8 +183,13 @@ def load_operators(namespace: str, module: Any, /) -> types.SimpleNamespace:
     if count > 1:
         raise ValueError(f"the module declares {name} {count} times; keep one declaration")
     for stored, function in kernels:
+        if not replace:
+            _refuse_to_replace(f"{namespace}::{stored.name}", source)
         _check(f"{namespace}::{stored.name}", stored, function)
     operators = {each.name: _define(f"{namespace}::{each.name}", each, it) for each, it in kernels}
     for operator in operators.values():
-        operator._defining_module = defining_module(sys._getframe(1))  # which a pickle imports
+        operator._defining_module = registry.defining_module(
+            sys._getframe(1)
+        )  # which a pickle imports
+        operator._source = source
     return types.SimpleNamespace(**operators)

@@ -42,12 +42,12 @@ _made: list[Operators] = []  # at most one
 
 def native() -> Operators | None:
     """None where the library, its operators' part or one of torch's names is missing."""
-    if not hasattr(library.loaded, "operators") or names().missing:
+    if not hasattr(library.usable, "operators") or names().missing:
         return None
     if not _made:
         with lock:
-            if not _made and library.loaded is not None:
-                _made.append(library.loaded.operators(names()))
+            if not _made and library.usable is not None:
+                _made.append(library.usable.operators(names()))
     return _made[0]
 
 

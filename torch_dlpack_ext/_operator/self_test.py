@@ -160,9 +160,9 @@ def _judge() -> Verdict:
         return Verdict(Level.PUBLIC, f"torch {torch.__version__} lacks {', '.join(missing)}")
     if failure := _failure_of(_test_own_kernels):
         return Verdict(Level.PUBLIC, failure)
-    if library.loaded is None:
+    if library.usable is None:
         return Verdict(Level.OWN_KERNELS, "our library is not loaded")
-    if not hasattr(library.loaded, "operators"):
+    if not hasattr(library.usable, "operators"):
         cause = f"the operators did not compile for torch {torch.__version__}"
         return Verdict(Level.OWN_KERNELS, f"{cause}, so our library has only the table; {_UPGRADE}")
     for cls in filter(
@@ -180,7 +180,7 @@ _verdicts: dict[bool, Verdict] = {}  # by whether the library was loaded
 
 def verdict() -> Verdict:
     with lock:
-        has_library = library.loaded is not None
+        has_library = library.usable is not None
         if has_library not in _verdicts:
             _verdicts[has_library] = _judge()
         return _verdicts[has_library]
@@ -188,8 +188,10 @@ def verdict() -> Verdict:
 
 def known_problem() -> str | None:
     """Does not run the test."""
-    found = _verdicts.get(library.loaded is not None)
+    found = _verdicts.get(library.usable is not None)
     if changed := ", ".join(sorted(torch_internals.changed_functions)):
         slower = f"this torch has changed custom_op's {changed}, so calls are slower; {_UPGRADE}"
         return (found and found.problem) or slower
+    if missing := ", ".join(torch_internals.missing_in_inductor):
+        return f"Inductor lacks {missing}, so it may misplace an operator's write; {_UPGRADE}"
     return found.problem if found else None

@@ -78,6 +78,13 @@ class Names:
         self.at_one_level = find("torch._functorch.utils:enable_single_level_autograd_function")
         self.set_forward_mode = find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
         self.is_forward_mode_on = find("torch:_C._is_fwd_grad_enabled")
+        self.innermost_transform = find("torch:_C._functorch.peek_interpreter_stack")
+        self.data_address = find("torch:_C._data_address")
+        self.count_dispatch_modes = find("torch:_C._len_torch_dispatch_stack")
+        self.get_dispatch_mode = find("torch:_C._get_dispatch_mode")
+        self.functional_mode_key = find("torch:_C._TorchDispatchModeKey.FUNCTIONAL")
+        self.functional_mode_type = find("torch._subclasses.functional_tensor:FunctionalTensorMode")
+        self.is_key_included = find("torch:_C._dispatch_tls_is_dispatch_key_included")
         # Torch 2.7 has it too, but returns a borrowed reference.
         self.get_frame_callback = (
             find("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
@@ -111,8 +118,11 @@ def require(path: str) -> Any:
 
 
 def data_address(tensor: torch.Tensor) -> int:
-    """Of its storage. Unlike data_ptr(), this leaves a copy-on-write tensor shared."""
-    return int(require("torch:_C._data_address")(tensor))
+    """Of its storage, or 0. Unlike data_ptr(), this leaves a copy-on-write tensor shared."""
+    if is_traced(tensor) or overrides_dispatch(tensor):
+        return 0
+    ask = names().data_address or (lambda _: tensor.untyped_storage().data_ptr())
+    return int(ask(tensor))
 
 
 def new_fake_mode() -> Any:
@@ -158,6 +168,19 @@ def is_known(condition: Any) -> bool:
         return False
 
 
+def from_its_symbols(number: Any) -> Any:
+    """The same number, which a traced graph then computes from its inputs' sizes.
+
+    Otherwise the graph may read it from a tensor's storage offset, for which torch has no guard.
+    """
+    if not isinstance(number, torch.SymInt):
+        return number
+    formula, shapes = number.node.expr, number.node.shape_env
+    symbols = {each: shapes.create_symintnode(each, hint=None) for each in formula.free_symbols}
+    rules = _look_up("torch.utils._sympy.reference:PythonReferenceAnalysis")
+    return _look_up("torch.utils._sympy.interp:sympy_interp")(rules, symbols, formula)
+
+
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether it is one of the fake or functional tensors with which the compilers trace."""
     return type(tensor).__module__.startswith("torch._subclasses.")
@@ -165,6 +188,143 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def _roots_of(mode: Any) -> dict[Any, torch.Tensor]:
+    return vars(mode).setdefault("_torch_dlpack_ext_roots", {})  # type: ignore[no-any-return]
+
+
+def root_of(tensor: Any, mode: Any) -> torch.Tensor | None:
+    """The functional tensor that all views of this one's storage come from, if it is known."""
+    noted = _roots_of(mode).get(tensor.elem.untyped_storage())
+    candidates: Any = (base_of(tensor), getattr(tensor, "_inference_mode_base", None), noted)
+    return next((it for it in candidates if it is not None and it.is_base_tensor()), None)
+
+
+def note_roots() -> None:
+    """detach() and a view of another dtype have no `_base`, so we note where they come from."""
+
+    def note(mode: Any, as_torch_does: Function, args: Any, _: Any) -> Any:
+        if is_functional(args[0]) and (root := root_of(args[0], mode)) is not None:
+            _roots_of(mode)[args[0].elem.untyped_storage()] = root
+        return as_torch_does()
+
+    for overload in (torch.ops.aten.view.dtype, torch.ops.aten.detach.default):
+        with contextlib.suppress(
+            RuntimeError
+        ):  # someone else's rule stays, and such views are copied
+            intercept_functionalization(overload, note, None)
+
+
+def is_functional(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor of the kind with which a compiler makes its functional graph."""
+    return type(tensor).__name__ == "FunctionalTensor" and tensor.layout is torch.strided
+
+
+def traced_value_of(tensor: Any) -> torch.Tensor:
+    """What a functional tensor stands for now. Its own offset may be that from before a write."""
+    return tensor.from_functional()  # type: ignore[no-any-return]
+
+
+def overrides_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether it is a subclass with a __torch_dispatch__, other than the compilers' own."""
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return not is_plain and not is_traced(tensor)
+
+
+def has_overrides(tensor: torch.Tensor) -> bool:
+    """The same, or with a __torch_function__."""
+    if type(tensor) is torch.Tensor or is_traced(tensor):
+        return False
+    return tensor.__torch_function__ is not names().no_torch_function or overrides_dispatch(tensor)
+
+
+def is_being_compiled() -> bool:
+    """Whether torch.compile is making its functional graph, in which our helpers can stand.
+
+    False under torch.export, and on torch 2.4, which cannot compile them.
+    """
+    mode = names().get_dispatch_mode(names().functional_mode_key)
+    is_exporting = getattr(torch.compiler, "is_exporting", bool)()  # from torch 2.7
+    return mode is not None and not (mode.export or is_exporting) and torch_release() >= (2, 5)
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode or a tracer sees this thread's calls."""
+    internals = names()
+    return bool(
+        internals.count_dispatch_modes()
+        or internals.is_key_included(internals.key.PreDispatch)
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    )
+
+
+def intercept_functionalization(overload: Any, rule: Function, library: Any) -> None:
+    """`rule` gets the mode, a function that does what torch would, and the call's arguments."""
+
+    def call(mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        as_torch_does = functools.partial(mode.__torch_dispatch__, function, types, args, kwargs)
+        return rule(mode, as_torch_does, args, kwargs or {})
+
+    if torch_release() >= (2, 5):
+        mode_type = names().functional_mode_type
+        torch.library.register_torch_dispatch(overload, mode_type, call, lib=library)
+
+
+missing_in_inductor: list[str] = []
+
+
+def wrap_inductors_steps(reinplace: Function, unfunctionalize: Function, lower: Function) -> None:
+    """Each wrapper gets torch's function and then its arguments, but for a method's class."""
+
+    def wrap(path: str, wrapper: Function) -> None:
+        owner, _, name = path.rpartition(".")
+        try:
+            holder = _look_up(owner) if ":" in owner else importlib.import_module(owner)
+            original = vars(holder)[name]
+        except (ImportError, AttributeError, KeyError):
+            missing_in_inductor.append(name)
+            return
+
+        def method(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            return wrapper(original.__get__(None, cls), *args, **kwargs)
+
+        is_method = isinstance(original, classmethod)
+        setattr(
+            holder, name, classmethod(method) if is_method else functools.partial(wrapper, original)
+        )
+
+    wrap("torch._inductor.fx_passes.post_grad.reinplace_inplaceable_ops", reinplace)
+    for form in ("", "_v2")[: 1 + (torch_release() >= (2, 5))]:
+        wrap(
+            f"torch._higher_order_ops.auto_functionalize.auto_functionalized{form}_dense",
+            unfunctionalize,
+        )
+    wrap("torch._inductor.ir:FallbackKernel.create", lower)
+
+
+def compute_readers_of(buffer: Any) -> None:
+    """Has Inductor compute all that reads one of its buffers now."""
+    buffer.realize()
+    for name in buffer.get_read_names():
+        _look_up("torch._inductor.virtualized:V").graph.mark_buffer_mutated(name)
+
+
+def is_compiling_ahead_of_time() -> bool:
+    """Whether AOTInductor is making a package."""
+    state = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)
+    return getattr(state, "aot_compilation", False) is True
+
+
+def autocast_key(device_type: str) -> Any:
+    backend = _look_up("torch:_C._dispatch_key_for_device")(device_type)
+    return getattr(names().key, f"Autocast{backend}")
+
+
+def level_of_transform() -> int:
+    """That of the innermost torch.func transform, or 0."""
+    transform = names().innermost_transform()
+    return 0 if transform is None else int(transform.level())
 
 
 def can_get_history(tensor: torch.Tensor) -> bool:
@@ -180,7 +340,7 @@ def is_view_from_function(view: torch.Tensor) -> bool:
 
 def innermost(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor inside the wrappers of torch.func, which have no storage."""
-    while names().is_wrapper(tensor):
+    while names().is_wrapper and names().is_wrapper(tensor):
         tensor = names().unwrap(tensor)
     return tensor
 
@@ -214,16 +374,19 @@ def is_in_dual_level() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
-def add_to_inductors_cache_keys(text: Callable[[], str]) -> None:
-    """Inductor puts this setting into the key of each cache. Torch lacks it before 2.8."""
-    config, name = None, "unsafe_marked_cacheable_functions"
-    if "torch._dynamo" in sys.modules:
-        with contextlib.suppress(ImportError):
-            config = importlib.import_module("torch._inductor.config")
+def add_to_inductors_cache_keys(text: str) -> None:
+    """Inductor puts its settings into the key of each cache. From torch 2.8 one is meant for that.
+
+    Before, we use another dict, in which it looks up only its own entries.
+    """
+    is_recent, config = torch_release() >= (2, 8), None
+    name = "unsafe_marked_cacheable_functions" if is_recent else "fx_passes_numeric_check"
+    with contextlib.suppress(ImportError):
+        config = importlib.import_module("torch._inductor.config")
     known = getattr(config, name, None)
-    if known is not None and known.get("torch_dlpack_ext") != text():
+    if known is not None and known.get("torch_dlpack_ext") != text:
         # Inductor keeps a copy of its settings, and would miss a change inside the dict.
-        setattr(config, name, known | {"torch_dlpack_ext": text()})
+        setattr(config, name, known | {"torch_dlpack_ext": text})
 
 
 # The objects that torch.library.custom_op returns.
@@ -256,6 +419,18 @@ def disabled_devices(definition: Any) -> set[str]:
 def library_of(definition: Any) -> Any:
     """Torch empties this Library when the operator is defined again."""
     return definition._lib
+
+
+def forget(definition: Any) -> None:
+    """For one that has been replaced.
+
+    When its Library dies, that would take the successor off torch.ops. And torch.fx would go on
+    filling in its defaults, which it remembers by the operator's name.
+    """
+    definition._lib._op_defs.clear()
+    definition._lib._op_impls.clear()
+    schemas = sys.modules.get("torch.fx.operator_schemas")
+    getattr(schemas, "_SCHEMA_TO_SIGNATURE_CACHE", {}).clear()
 
 
 def register_over(definition: Any, key: str, kernel: Function) -> None:

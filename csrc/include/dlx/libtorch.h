@@ -30,6 +30,7 @@ inline JsonArray read_declarations(const tvm::ffi::Module& module) {
   JsonArray operators;
   if (list.has_value()) {
     const auto text = list.value()().try_cast<tvm::ffi::String>();
+    if (text) check_nesting({text->data(), text->size()}, "the text of the declarations");
     tvm::ffi::String problem;  // with it, Parse gives None instead of throwing
     const auto all =
         checked_cast<JsonObject>(tvm::ffi::json::Parse(text.value_or(""), &problem), "version");

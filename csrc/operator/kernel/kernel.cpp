@@ -90,29 +90,37 @@ DLX_NOINLINE py::Ref Kernel::call_with_outputs(const Callee& callee, const int64
     // NOLINTNEXTLINE(*.CallAndMessage): `made` has one tensor for each output
     return storage_of(*unwrap(made.data()[at]).unsafeGetTensorImpl());
   };
-  PyObject* const* buffers = find_buffers(signature, values);
+  // The place of the caller's buffer among `values`. NULL where it has given none.
+  const auto buffer_for = [&](size_t at) {
+    const size_t place = signature.first_buffer + at;
+    return place < signature.parameters.size() && values[place] != Py_None ? values + place
+                                                                           : nullptr;
+  };
   for (size_t at = 0; at < outputs_.size(); ++at) {
-    arguments[outputs_[at].position] = made.keep(outputs_[at].obtain(
-        signature, values, shapes, buffers != nullptr ? buffers + at : nullptr));
+    arguments[outputs_[at].position] =
+        made.keep(outputs_[at].obtain(signature, values, shapes, buffer_for(at)));
     storages[at] = storage_now(at);
   }
   const py::Ref returned = invoke(callee, arguments, defaulted, gpu);
   py::Ref result = outputs_.size() == 1
                        ? py::Ref::share(made.data()[0])  // NOLINT(*.CallAndMessage): as above
                        : py::checked(PyTuple_New(static_cast<Py_ssize_t>(outputs_.size())));
-  // The kernel may have pointed an output at other memory, such as an input's.
-  bool were_kept = true;
-  for (size_t at = 0; at < outputs_.size(); ++at) {
-    were_kept &= storage_now(at) == storages[at];
-    if (outputs_.size() > 1) PyTuple_SET_ITEM(result.get(), at, Py_NewRef(made.data()[at]));
+  if (outputs_.size() > 1) {
+    for (size_t at = 0; at < outputs_.size(); ++at) {
+      PyTuple_SET_ITEM(result.get(), at, Py_NewRef(made.data()[at]));
+    }
   }
   if (DLX_UNLIKELY(returned.get() != Py_None)) {
     py::checked(PyObject_CallFunctionObjArgs(check_result, returned.get(), result.get(), nullptr));
   }
-  if (DLX_UNLIKELY(signature.results.empty())) return py::Ref::share(Py_None);
-  if (DLX_UNLIKELY(!were_kept) && buffers == nullptr)
-    return finish_result(*this, signature, result, values);
-  return result;
+  // The kernel may have pointed an output at other memory, such as an input's.
+  for (size_t at = 0; at < outputs_.size(); ++at) {
+    if (DLX_UNLIKELY(storage_now(at) != storages[at]) && buffer_for(at) == nullptr &&
+        has_alias({made.data(), outputs_.size()}, {values, signature.first_buffer}, aliases)) {
+      py::checked(PyObject_CallNoArgs(refuse_alias));
+    }
+  }
+  return DLX_UNLIKELY(signature.results.empty()) ? py::Ref::share(Py_None) : result;
 }
 
 DLX_INLINE py::Ref Kernel::call_callee(const Callee& callee, const int64_t* shapes,

@@ -1,6 +1,7 @@
 #include "outputs.h"
 
 #include <c10/util/SmallVector.h>
+#include <dlx/overlap.h>
 #include <torch/csrc/Dtype.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include "../../torch/errors.h"
 #include "../../torch/import.h"
 #include "../values.h"
+#include "results.h"
 #include "shapes.h"
 
 namespace torch_dlpack_ext::op {
@@ -34,21 +36,27 @@ DLX_COLD void check_buffers_in_python(const Signature& signature, PyObject* cons
       PyObject_Vectorcall(signature.check_buffers, values, signature.parameters.size(), nullptr));
 }
 
-// Only a first test for memory in common, which Python then makes exact.
-DLX_INLINE bool may_overlap(const c10::TensorImpl& buffer, const c10::TensorImpl& other) {
-  if (storage_of(other) != storage_of(buffer)) return false;
-  const auto bytes_of = [](const c10::TensorImpl& impl) {
+DLX_NOINLINE bool share_a_byte(const c10::TensorImpl& left, const c10::TensorImpl& right) {
+  const auto describe = [](const c10::TensorImpl& impl) {
     const auto& extents = impl.*Fields::kExtents;
-    const dlx::Reach reach = dlx::measure_reach(extents.sizes_data(), extents.strides_data(),
-                                                static_cast<int32_t>(extents.size()));
-    const auto itemsize = static_cast<int64_t>(impl.itemsize());
-    return std::pair(impl.*Fields::kOffset * itemsize,
-                     (impl.*Fields::kOffset + reach.after) * itemsize);
+    DLTensor bytes{const_cast<void*>(readable_data(*storage_of(impl))),
+                   dlx::kCpu,
+                   static_cast<int32_t>(extents.size()),
+                   {kDLUInt, 8, static_cast<uint16_t>(impl.itemsize())},
+                   const_cast<int64_t*>(extents.sizes_data()),
+                   const_cast<int64_t*>(extents.strides_data()),
+                   impl.*Fields::kOffset * impl.itemsize()};
+    return bytes;
   };
-  if (buffer.*Fields::kElements == 0 || other.*Fields::kElements == 0) return false;
-  const auto left = bytes_of(buffer);
-  const auto right = bytes_of(other);
-  return left.first < right.second && right.first < left.second;
+  return dlx::overlap_of(dlx::View(describe(left)), dlx::View(describe(right))) !=
+         dlx::Overlap::kNone;
+}
+
+// By addresses, since a round trip through DLPack puts a second storage on the same memory.
+DLX_INLINE bool overlaps(const c10::TensorImpl& buffer, const c10::TensorImpl& other) {
+  return storage_of(other) != nullptr &&
+         addresses_of(*storage_of(buffer)).meet(addresses_of(*storage_of(other))) &&
+         share_a_byte(buffer, other);
 }
 
 // The tensors are dense, and on one device.
@@ -63,9 +71,11 @@ DLX_INLINE py::Ref obtain_output(const Signature& signature, PyObject* const* va
   for (size_t axis = 0; fits && axis < shape.size(); ++axis) {
     fits = extents.sizes_data()[axis] == shape[axis];
   }
+  // A lazy clone gets memory of its own now, as the kernel's write would give it.
+  if (fits) writable_data(*storage_of(given));
   for (PyObject* const* other = values; other != buffer; ++other) {
     for_each_tensor(*other, [&](const at::Tensor& tensor) DLX_INLINE_LAMBDA {
-      fits &= !may_overlap(given, *tensor.unsafeGetTensorImpl());
+      fits = fits && !overlaps(given, *tensor.unsafeGetTensorImpl());
     });
   }
   if (DLX_UNLIKELY(!fits)) check_buffers_in_python(signature, values);
@@ -100,18 +110,6 @@ bool read_shape(PyObject* value, c10::SmallVectorImpl<int64_t>& shape) {
 }
 
 }  // namespace
-
-DLX_INLINE PyObject* const* find_buffers(const Signature& signature, PyObject* const* values) {
-  const size_t count = signature.parameters.size() - signature.first_buffer;
-  PyObject* const* first = values + signature.first_buffer;
-  const auto missing = static_cast<size_t>(std::count(first, first + count, Py_None));
-  if (missing == count) return nullptr;
-  if (DLX_UNLIKELY(missing != 0)) {
-    check_buffers_in_python(signature, values);
-    dlx::fail(dlx::ErrorKind::kType, "pass all buffers or none");
-  }
-  return first;
-}
 
 std::optional<c10::ScalarType> as_dtype(PyObject* value) {
   if (!THPDtype_Check(value)) return std::nullopt;

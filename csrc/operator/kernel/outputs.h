@@ -15,9 +15,6 @@ namespace torch_dlpack_ext::op {
 // Empty for anything but a torch.dtype.
 std::optional<c10::ScalarType> as_dtype(PyObject* value);
 
-// The place of the caller's buffers among `values`; NULL where it has given none.
-PyObject* const* find_buffers(const Signature& signature, PyObject* const* values);
-
 class Output {
  public:
   // From outputs.py's Output.

@@ -10,9 +10,7 @@ namespace {
 
 namespace py = dlx::python;
 
-struct Span {
-  uintptr_t begin;
-  uintptr_t end;
+struct Span : Addresses {
   bool is_result;
 };
 
@@ -27,12 +25,9 @@ DLX_INLINE void add_spans(c10::StorageImpl& storage, Aliases rule, bool is_resul
   const bool is_shared = has_address && is_copy_on_write(storage);
   if (!has_address || is_shared) {
     const auto identity = reinterpret_cast<uintptr_t>(&storage);
-    spans.push_back({identity, identity + 1, is_result});
+    spans.push_back({{identity, identity + 1}, is_result});
   }
-  if (has_address && !(is_shared && is_result)) {
-    const auto begin = reinterpret_cast<uintptr_t>(memory.get());
-    spans.push_back({begin, begin + storage.nbytes(), is_result});
-  }
+  if (has_address && !(is_shared && is_result)) spans.push_back({addresses_of(storage), is_result});
 }
 
 // `value` is `result`, or an item of it.

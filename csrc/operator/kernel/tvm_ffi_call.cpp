@@ -98,7 +98,9 @@ DLX_NOINLINE bool TvmFunction::pack(PyObject* value, Access access, ffi::Any& ou
     out.real = PyFloat_AS_DOUBLE(value);
     out.type = ffi::kFloat;
   } else if (PyLong_Check(value)) {
-    out.integer = PyLong_AsLongLong(value);
+    int overflow = 0;
+    out.integer = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow != 0) return false;
     out.type = PyBool_Check(value) ? ffi::kBool : ffi::kInt;
   } else if (PyUnicode_CheckExact(value)) {
     Py_ssize_t size = 0;

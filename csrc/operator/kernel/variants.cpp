@@ -6,7 +6,8 @@
 namespace torch_dlpack_ext::op {
 namespace {
 
-constexpr int64_t kNoDtype = -1;  // of an optional tensor that is None
+constexpr int64_t kAbsent = -1;   // None, or the dtype of an optional tensor that is None
+constexpr int64_t kNewText = -2;  // a string that no loaded key has
 
 }  // namespace
 
@@ -31,7 +32,16 @@ DLX_INLINE size_t Variants::slot_of(const int64_t* key) const {
 }
 // NOLINTEND(*.UndefinedBinaryOperatorResult)
 
-Variants::Variants(const Reader& description) {
+DLX_INLINE int64_t Variants::number_of(PyObject* value) const {
+  if (PyLong_Check(value)) return as_int64(value);
+  if (const auto dtype = as_dtype(value)) return static_cast<int64_t>(*dtype);
+  if (value == Py_None) return kAbsent;
+  PyObject* number = PyDict_GetItem(texts_, value);
+  return number != nullptr ? as_int64(number) : kNewText;
+}
+
+Variants::Variants(const Reader& description)
+    : texts_(description.keep(dlx::python::checked(PyDict_New()))) {
   description.for_each("key", [&](const Reader& part) {
     parts_.push_back({static_cast<Source>(part.number("source")), part.number("at")});
   });
@@ -42,10 +52,12 @@ Variants::Variants(const Reader& description) {
     loaded_.push_back({{}, Callee(variant)});
     int64_t* key = loaded_.back().key;
     variant.for_each("key", [&](const Reader& value) {
-      const auto dtype = as_dtype(value.get());
-      *key++ = dtype                    ? static_cast<int64_t>(*dtype)
-               : value.get() == Py_None ? kNoDtype
-                                        : as_int64(value.get());
+      if (number_of(value.get()) == kNewText && PyUnicode_Check(value.get())) {
+        const auto number = dlx::python::checked(PyLong_FromSsize_t(PyDict_Size(texts_)));
+        if (PyDict_SetItem(texts_, value.get(), number.get()) != 0)
+          throw dlx::python::PythonError();
+      }
+      *key++ = number_of(value.get());
     });
   });
   size_t room = 1;
@@ -64,10 +76,10 @@ DLX_INLINE const Callee* Variants::find(PyObject* const* values,
     if (parts_[at].source == Source::kSize) {
       key[at] = sizes[index];
     } else if (parts_[at].source == Source::kArgument) {
-      key[at] = as_int64(values[index]);
+      key[at] = number_of(values[index]);
     } else {
       key[at] = values[index] == Py_None
-                    ? kNoDtype
+                    ? kAbsent
                     : static_cast<int64_t>(unwrap(values[index]).scalar_type());
     }
   }

@@ -47,6 +47,10 @@ class Variants {
   // The slot that has the key, or else the empty one where it belongs.
   size_t slot_of(const int64_t* key) const;
 
+  // What stands in a key for an argument's value.
+  int64_t number_of(PyObject* value) const;
+
+  PyObject* texts_;  // a dict that numbers the strings in the loaded keys
   std::vector<Part> parts_;
   std::vector<Variant> loaded_;
   // A hash table of positions in `loaded_`, with -1 for none. At most half of it is in use.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "../kernel/results.h"
 #include "run.h"
@@ -120,24 +121,29 @@ void set_up_context(const Call& call, PyObject* setup, PyObject* context, PyObje
 // Whether setup_context has saved only arguments and results, and of the mutated memory only the
 // arguments that it has marked as dirty. saved.py deals with anything else.
 bool has_saved_plainly(const Call& call, PyObject* context, c10::ArrayRef<PyObject*> results) {
-  static PyObject* const to_save = py::intern("to_save");
+  static PyObject* const saves[] = {py::intern("to_save"), py::intern("saved_for_forward")};
   const c10::ArrayRef<PyObject*> arguments(call.values, call.route.signature.parameters.size());
-  const auto is_known = [&](PyObject* each) {
-    return !is_tensor(each) || contains(arguments, each) || contains(results, each);
-  };
-  const py::Ref saved = py::checked(PyObject_GetAttr(context, to_save));
   const py::Ref marked = py::checked(PyObject_GetAttr(context, dirty_tensors_name()));
-  for (PyObject* each : items_of(saved.get())) {
-    if (!is_known(each)) return false;
-    if (contains(items_of(marked.get()), each)) continue;
-    for (const size_t at : call.route.signature.mutated) {
-      if (has_alias(call.values[at], each, Aliases::kNoCommonStorage)) return false;
+  const auto is_plain = [&](PyObject* each, const std::vector<size_t>& mutated) {
+    if (!is_tensor(each)) return true;
+    const auto shares = [&](size_t at) {
+      return has_alias(call.values[at], each, Aliases::kNoCommonMemory);
+    };
+    return (contains(arguments, each) || contains(results, each)) &&
+           (contains(items_of(marked.get()), each) ||
+            std::none_of(mutated.begin(), mutated.end(), shares));
+  };
+  for (PyObject* name : saves) {
+    const py::Ref saved = py::checked(PyObject_GetAttr(context, name));
+    for (PyObject* each : items_of(saved.get())) {
+      if (!is_plain(each, call.route.signature.mutated)) return false;
     }
   }
   const py::Ref attributes = py::checked(PyObject_GenericGetDict(context, nullptr));
   PyObject* attribute = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(attributes.get(), &at, nullptr, &attribute) != 0;) {
-    if (!is_known(attribute) || PyList_CheckExact(attribute) || PyDict_CheckExact(attribute)) {
+    if (!is_plain(attribute, call.route.signature.recorded) || PyList_CheckExact(attribute) ||
+        PyDict_CheckExact(attribute)) {
       return false;
     }
     for (PyObject* item : items_of(attribute)) {

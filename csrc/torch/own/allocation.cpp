@@ -21,6 +21,19 @@ Allocation* gpu_allocation_at(const void* data) {
   return found != gpu_allocations.end() ? found->second : nullptr;
 }
 
+// Torch asks a storage's allocator whether _lazy_clone may take the memory over. Lent memory must
+// go back to its lender, so this one says no, as torch does for any import.
+struct Unshareable final : c10::Allocator {
+  bool is_simple_data_ptr(const c10::DataPtr& /*memory*/) const override { return false; }
+  c10::DataPtr allocate(size_t /*bytes*/) override { refuse_more(); }
+  void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {
+    refuse_more();
+  }
+  [[noreturn]] static void refuse_more() {
+    TORCH_CHECK(false, "an imported storage cannot allocate; clone() the tensor first");
+  }
+} unshareable;
+
 }  // namespace
 
 // It gives the memory back before the consumer's deleter runs, since a kernel may use it again.
@@ -29,6 +42,7 @@ class Allocation::Borrower final : public ImportedStorage {
   explicit Borrower(Allocation& lender)
       : ImportedStorage(lender.bytes_, std::move(lender.memory_)), lender_at_(lender.listed_at_) {
     lender.borrower_ = this;
+    set_allocator(&unshareable);
   }
   ~Borrower() override { give_back(); }
 

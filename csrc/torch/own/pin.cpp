@@ -87,9 +87,13 @@ Memory Pin::install_guard(c10::StorageImpl& storage) {
   if (at::MapAllocator* mapping = at::MapAllocator::fromDataPtr(memory)) {
     return {GuardedMapping::install(memory, *mapping), deleter};
   }
-  // An extension may know its own buffers by their deleter. Without an allocator they cannot grow.
-  if (storage.allocator() == nullptr || deleter == c10::detail::deleteNothing ||
-      is_lazy_clone(storage) || deleter == c10::refcounted_deleter ||
+  // An extension may know its own buffers by their deleter, as torch knows a packed matrix of
+  // fbgemm's. Such memory has no allocator, or one that did not make it.
+  const c10::Allocator* allocator = storage.allocator();
+  if (allocator == nullptr ||
+      (allocator->raw_deleter() != nullptr && allocator->raw_deleter() != deleter) ||
+      deleter == c10::detail::deleteNothing || is_lazy_clone(storage) ||
+      deleter == c10::refcounted_deleter ||
       at::RefcountedMapAllocator::fromDataPtr(memory) != nullptr) {
     return {};
   }

@@ -34,7 +34,9 @@ class ReadOnlyStorage final : public ImportedStorage {
     auto& self = *static_cast<ReadOnlyStorage*>(storage);
     const std::scoped_lock locked(self.copying_);
     if (self.data() != self.original_) return;
-    self.set_data_ptr_noswap(c10::GetDefaultCPUAllocator()->clone(self.data(), self.nbytes()));
+    // A lazy clone of the copy needs the allocator for a copy of its own.
+    self.set_allocator(c10::GetDefaultCPUAllocator());
+    self.set_data_ptr_noswap(self.allocator()->clone(self.data(), self.nbytes()));
   }
 
   const void* original_;

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from ..routes.spec import CUSTOM_OP_RULES
-from ..schema.signature import Signature, tensors_in
+from ..schema.signature import Signature, can_have_gradient, tensors_in
 from ..torch_internals import names
+from . import transforms
 from .gradient import JVP_KEY, Recorder
-from .transforms import any_has_tangent
 
 
 class AutogradKernel:
@@ -24,13 +24,22 @@ class AutogradKernel:
         internals, tensors = names(), tensors_in(*args, *kwargs.values())
         keys &= internals.keys_after_autograd
         with internals.without_overrides():
-            is_recorded = any_has_tangent(tensors)
-            if is_recorded:
-                self._check_tangents(args)
-            elif torch.is_grad_enabled():
-                is_recorded = True in [each.requires_grad for each in tensors]
-        if is_recorded:
-            return self._record(keys, args, kwargs)
+            is_setting_up = transforms.is_setting_up()
+            has_tangent = not is_setting_up and transforms.any_has_tangent(tensors)
+            if has_tangent:
+                self._check_mutated(args, kwargs)
+            has_jvp = has_tangent and self.recorder.state.get(JVP_KEY) is not None
+            needs_gradient = torch.is_grad_enabled() and True in [t.requires_grad for t in tensors]
+        is_recorded = has_jvp or (needs_gradient and not is_setting_up)
+        result = (self._record if is_recorded else self._pass_on)(keys, args, kwargs)
+        if has_tangent and not has_jvp:
+            with internals.without_overrides():
+                if any(map(can_have_gradient, tensors_in(*self._signature.as_tuple(result)))):
+                    self._refuse_tangent("give it a formula with register_jvp")
+        return result
+
+    def _pass_on(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        internals = names()
         with internals.below_autograd():
             # The next level of a transform may still need a gradient.
             if CUSTOM_OP_RULES.runs_without_grad_mode and not internals.is_transforming():
@@ -49,18 +58,17 @@ class AutogradKernel:
         run = functools.partial(names().redispatch, self._overload, keys, *copies, **kwargs)
         return self.recorder.record_run(run, args, kwargs)
 
-    def _check_tangents(self, args: tuple[Any, ...]) -> None:
-        signature = self._signature
-        written = tensors_in(*(args[at] for at in signature.mutated if at < len(args)))
-        if signature.recorded or any_has_tangent(written):
-            remedy = "define the operator with `outputs` and call its register_jvp"
-        elif self.recorder.state.get(JVP_KEY) is None:
-            remedy = "give it a formula with register_jvp"
-        else:
-            return
+    def _check_mutated(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        signature, values = self._signature, self._signature.bind(args, kwargs)
+        written = tensors_in(*(values[at] for at in signature.mutated))
+        recorded = tensors_in(*(values[at] for at in signature.recorded))
+        if any(map(can_have_gradient, recorded)) or transforms.any_has_tangent(written):
+            self._refuse_tangent("define the operator with `outputs` and call its register_jvp")
+
+    def _refuse_tangent(self, remedy: str) -> NoReturn:
         raise NotImplementedError(
-            f"{signature.name} got a tensor with a forward-mode tangent, which it would drop; "
-            f"{remedy}, or pass detach()"
+            f"{self._signature.name} got a tensor with a forward-mode tangent, which it would "
+            f"drop; {remedy}, or pass detach()"
         )
 
 

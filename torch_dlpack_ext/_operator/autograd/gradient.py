@@ -29,6 +29,7 @@ class _Step:
     """One call, for as long as its forward runs."""
 
     run: Callable[[], Any]
+    setup: Callable[..., Any] | None
     values: list[Any]
     inputs: Lengths
     mutation: mutation.Mutation
@@ -98,7 +99,8 @@ class Recorder:
         flat, inputs = flatten(args, self._input_lists)
         with names().without_overrides():
             written = mutation.Mutation(signature, values, self.state[BACKWARD_KEY] is not None)
-        step = _Step(transforms.for_the_next_level(run), values, inputs, written)
+        setup = self.state[SETUP_KEY] and transforms.with_history_outside(self.state[SETUP_KEY])
+        step = _Step(transforms.for_the_next_level(run), setup, values, inputs, written)
         outputs = transforms.apply_at_this_level(self._general, *flat, step)
         first_written = len(outputs) - len(written.targets)
         with names().without_overrides():
@@ -111,10 +113,10 @@ class Recorder:
         step, signature = inputs[-1], self._signature
         with names().below_autograd():
             step.result = step.run()
-            if setup := self.state[SETUP_KEY]:
+            if step.setup:
                 args, kwargs = signature.split(step.values)
                 keywords = {"keyword_only_inputs": kwargs} if kwargs else {}
-                setup(ctx=context, inputs=args, output=step.result, **keywords)
+                step.setup(ctx=context, inputs=args, output=step.result, **keywords)
         if signature.mutated:
             self.check_saved(context, step.values, step.result)
         results = () if signature.returned else signature.as_tuple(step.result)
@@ -136,6 +138,8 @@ class Recorder:
 
     def _jvp(self, context: Any, *tangents: Any) -> tuple[Any, ...]:
         inputs, outputs = context._lengths
+        if self.state.get(JVP_KEY) is None:  # the caller refuses any result that would need one
+            return (None,) * sum(1 if each is None else each for each in outputs)
         defaulted = [None] * (self._signature.positional - len(inputs))
         given = [*regroup(tangents, inputs), *defaulted]
         result = transforms.run_jvp(self.state[JVP_KEY], context, given)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_internals
-from ..schema.signature import Signature, tensors_in
+from ..schema.signature import Signature, can_have_gradient, tensors_in
 from ..torch_internals import names
 from .lists import Lengths, flatten
 from .no_formula import remedy_for_buffers
@@ -65,7 +65,8 @@ class Mutation:
                 )
                 self._refuse(at, f"{problem}, which torch lets nobody write to; pass its clone()")
             if not self._has_formula:
-                self._warn_of_lost_gradient(at)
+                if can_have_gradient(tensor):
+                    self._report_lost_gradient(tensor, at)
                 return None
         if self._has_formula or torch_internals.is_traced(tensor):
             return tensor
@@ -84,11 +85,18 @@ class Mutation:
                 "keeps the graph of each; name it in custom_op's non_differentiable",
             )
 
-    def _warn_of_lost_gradient(self, at: int) -> None:
+    def _report_lost_gradient(self, tensor: torch.Tensor, at: int) -> None:
+        if not tensor.is_inference():
+            self._refuse(
+                at,
+                "a view from unbind(), chunk(), a loop over rows or no_grad(), to which torch "
+                "cannot give a history; pass a plain slice such as buffer[i], name it in "
+                "non_differentiable",
+            )
         warnings.warn(
-            f"{self._signature.name} writes to {self._signature.parameters[at].name!r}, to which "
-            "torch cannot give a history, so no gradient flows through that write; pass a tensor "
-            f"or a plain slice of one, name it in non_differentiable, {_NO_GRAD}",
+            f"{self._signature.name} writes to {self._signature.parameters[at].name!r}, an "
+            "inference tensor, so no gradient flows through that write; pass a normal tensor, "
+            f"name it in non_differentiable, {_NO_GRAD}",
             stacklevel=1,
         )
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from .. import torch_internals
-from ..schema.signature import Signature, tensors_in
+from ..schema.overlap import share_a_byte, storages_of
+from ..schema.signature import Signature, can_have_gradient, tensors_in
 from ..torch_internals import names
+from .lists import map_kept
 from .transforms import apply_at_this_level
 
 
@@ -30,34 +32,28 @@ class SavedWithoutHistory(torch.autograd.Function):
         )
 
 
-def _storages_of(*values: Any) -> list[Any]:
-    dense = (each for each in tensors_in(*values) if each.layout == torch.strided)
-    return [torch_internals.innermost(each).untyped_storage() for each in dense]
-
-
 def _refuse_overwritten(signature: Signature, context: Any, values: Sequence[Any]) -> None:
     marked = {id(each) for each in context.dirty_tensors or ()}
-    saved = _storages_of([each for each in context.to_save or () if id(each) not in marked])
-    storages = {id(each) for each in saved}
-    for at in signature.mutated if storages else ():
-        if any(id(each) in storages for each in _storages_of(values[at])):
+    attributes: list[Any] = []
+    map_kept(attributes.append, vars(context))
+
+    def unmarked(*kept: Any) -> list[torch.Tensor]:
+        return [each for each in tensors_in(*kept) if id(each) not in marked]
+
+    # Backward refuses all that shares the argument's version counter, even beside the argument.
+    storages = set(storages_of(unmarked(context.to_save)))
+    for at in signature.mutated:
+        kept = unmarked(context.saved_for_forward, attributes if at in signature.recorded else None)
+        if storages.intersection(storages_of(values[at])) or any(
+            share_a_byte(written, each) for written in tensors_in(values[at]) for each in kept
+        ):
             name = signature.parameters[at].name
             raise RuntimeError(
                 f"setup_context of {signature.name} saved {name!r}, which the kernel has "
-                f"overwritten; if backward needs the new values, call ctx.mark_dirty({name}) and "
-                "save that very tensor, and otherwise have the kernel return what backward needs"
+                "overwritten, so even a clone() there holds the new values; if backward needs "
+                f"those, call ctx.mark_dirty({name}) and save that very tensor, and otherwise have "
+                "the kernel return what backward needs"
             )
-
-
-def _map_kept(function: Callable[[Any], Any], value: Any) -> Any:
-    """Looks inside plain containers, and makes a new one only where an item changes."""
-    if type(value) not in (list, tuple, dict):
-        return function(value)
-    old = [*value.values()] if type(value) is dict else value
-    new = [_map_kept(function, item) for item in old]
-    if all(left is right for left, right in zip(old, new, strict=True)):
-        return value
-    return type(value)(zip(value, new, strict=True) if type(value) is dict else new)
 
 
 def check_saved(signature: Signature, context: Any, values: Sequence[Any], result: Any) -> None:
@@ -67,7 +63,7 @@ def check_saved(signature: Signature, context: Any, values: Sequence[Any], resul
         is_foreign = isinstance(each, torch.Tensor) and id(each) not in known
         if not is_foreign or torch_internals.is_traced(each):
             return each
-        if not (each.is_floating_point() or each.is_complex()):
+        if not can_have_gradient(each):
             return each
         with torch.enable_grad():
             return apply_at_this_level(SavedWithoutHistory, signature.name, each, *inputs)
@@ -79,6 +75,4 @@ def check_saved(signature: Signature, context: Any, values: Sequence[Any], resul
         known = {id(each) for each in (*arguments, *tensors_in(*signature.as_tuple(result)))}
         if context.to_save:
             context.save_for_backward(*map(tied, context.to_save))
-        vars(context).update(
-            {name: _map_kept(tied, value) for name, value in vars(context).items()}
-        )
+        vars(context).update({name: map_kept(tied, value) for name, value in vars(context).items()})

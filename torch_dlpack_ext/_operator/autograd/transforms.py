@@ -7,6 +7,7 @@ alone, and its forward goes on to the next. `vmap` needs nothing from us.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.autograd import forward_ad
 from .. import torch_internals
 from ..native import native
 from ..torch_internals import names
+from .lists import map_kept
 
 
 def _unpack(tensor: torch.Tensor) -> Any:
@@ -39,22 +41,53 @@ def apply_at_this_level(function_class: Any, *inputs: Any) -> Any:
         return torch_internals.apply_of(torch_internals.for_one_level(function_class))(*inputs)
 
 
-def for_the_next_level(run: Callable[[], Any]) -> Callable[[], Any]:
+def for_the_next_level(run: Callable[..., Any]) -> Callable[..., Any]:
     """A Function's forward runs with both modes of autograd off, but the next level needs them."""
     if not names().is_transforming():
         return run
     reverse, forward = torch.is_grad_enabled(), names().is_forward_mode_on()
 
-    def run_in_the_callers_modes() -> Any:
+    def run_in_the_callers_modes(**arguments: Any) -> Any:
         with torch.set_grad_enabled(reverse), names().set_forward_mode(forward):
-            return run()
+            return run(**arguments)
 
     return run_in_the_callers_modes
 
 
+class _SetUps(threading.local):
+    levels: tuple[int, ...] = ()
+    """Those at which a setup_context is running."""
+
+
+_set_ups = _SetUps()
+
+
+def is_setting_up() -> bool:
+    """Whether a setup_context makes this call. At its own level that call is not recorded."""
+    return bool(_set_ups.levels) and torch_internals.level_of_transform() in _set_ups.levels
+
+
+def with_history_outside(setup: Callable[..., Any]) -> Callable[..., Any]:
+    """An outer transform differentiates the backward, and so all that setup_context computes.
+
+    A sine's may call a cosine whose own calls the sine. That ends, since each goes down one level.
+    """
+    if not names().is_transforming():
+        return setup
+    run = for_the_next_level(setup)
+
+    def set_up(**arguments: Any) -> None:
+        before = _set_ups.levels
+        _set_ups.levels = (*before, torch_internals.level_of_transform())
+        try:
+            run(**arguments)
+        finally:
+            _set_ups.levels = before
+
+    return set_up
+
+
 def _primal(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(map(_primal, value))
     is_dual = isinstance(value, torch.Tensor) and any_has_tangent([value])
     return _unpack(value).primal if is_dual else value
 
@@ -64,16 +97,22 @@ class _ContextOfPrimals:
         self._context = context
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._context, name)
-        return _primal(value) if name == "saved_tensors" or torch.is_tensor(value) else value
+        return map_kept(_primal, getattr(self._context, name))
+
+
+def _own_memory(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def run_jvp(formula: Callable[..., Any], context: Any, tangents: Iterable[Any]) -> Any:
     """Torch turns forward mode off here, so that jvp(jvp(...)) of a Function is silently zero.
 
     We turn it on for the other levels, and keep this level's tangents from the formula instead.
+    Each result is copied, since a later write to the operator's result also goes to its tangent,
+    and a formula may return its argument, a saved tensor or one tensor twice.
     """
     if not names().is_transforming():
-        return formula(context, *tangents)
+        return map_kept(_own_memory, formula(context, *tangents))
     with names().set_forward_mode(True):
-        return _primal(formula(_ContextOfPrimals(context), *tangents))
+        result = formula(_ContextOfPrimals(context), *tangents)
+        return map_kept(_own_memory, map_kept(_primal, result))

@@ -20,7 +20,15 @@ _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype)
 # A fake may call helpers, whose own helpers are followed only so far.
 _DEPTH = 3
 
+# Raise it when the same declarations come to be traced into another graph.
+_TRACING = 2
 _declarations: dict[str, Callable[[], object]] = {}
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    """Also those in its inner functions, generators and comprehensions."""
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
 def _spell(value: Any, depth: int) -> object:
@@ -36,15 +44,16 @@ def _spell(value: Any, depth: int) -> object:
     value = getattr(value, "__func__", value)
     if not isinstance(value, types.FunctionType) or depth == 0:
         return None
-    named = [value.__globals__.get(name) for name in value.__code__.co_names]
+    named = [value.__globals__.get(name) for name in _names_in(value.__code__)]
     cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
-    return _spell((value.__code__, value.__defaults__, *cells, *named), depth - 1)
+    defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
+    return _spell((value.__code__, defaults, *cells, *named), depth - 1)
 
 
 @functools.cache
 def _digest() -> str:
     spelt = [(name, _spell(read(), _DEPTH)) for name, read in sorted(_declarations.items())]
-    return hashlib.sha256(repr(spelt).encode()).hexdigest()
+    return hashlib.sha256(repr((_TRACING, spelt)).encode()).hexdigest()
 
 
 def declare(name: str, read: Callable[[], object]) -> None:
@@ -53,15 +62,6 @@ def declare(name: str, read: Callable[[], object]) -> None:
     _digest.cache_clear()
 
 
-def noting_declarations(fake: Callable[..., Any]) -> Callable[..., Any]:
-    """A compiler runs an operator's fake before it looks for a graph in its caches.
-
-    The key covers all operators, since one that only a backward calls is not traced after a hit.
-    """
-
-    @functools.wraps(fake)
-    def noting(*args: Any, **kwargs: Any) -> Any:
-        torch_internals.add_to_inductors_cache_keys(_digest)
-        return fake(*args, **kwargs)
-
-    return noting
+def publish() -> None:
+    """The key covers all operators: one that only a backward calls is not traced after a hit."""
+    torch_internals.add_to_inductors_cache_keys(_digest())

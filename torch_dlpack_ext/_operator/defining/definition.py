@@ -19,10 +19,11 @@ from ..routes.spec import CUSTOM_OP_RULES
 from ..schema.declaration import Declaration
 from ..schema.signature import Signature
 from ..torch_internals import names
-from . import cache_key, introspection, registry
+from . import inductor, introspection, registry
+from .compiled_views import CompiledViews
 from .kernel_set import KernelSet
 from .level import Level
-from .operator import CustomOp, KernelSwitch
+from .operator import AutocastRules, CustomOp, KernelSwitch
 from .out_overload import OutOverload
 
 Function = Callable[..., Any]
@@ -35,6 +36,8 @@ def _class_for(torch_class: type, level: Level) -> type[CustomOp]:
     module = native() if level >= Level.DIRECT else None
     bases = [module.Operator] if module else []
     bases += [KernelSwitch] if hasattr(torch_class, "set_kernel_enabled") else []
+    has_autocast = hasattr(torch_class, "register_autocast") and level >= Level.OWN_KERNELS
+    bases += [AutocastRules] if has_autocast else []
     return type("CustomOp", (*bases, CustomOp, torch_class), {"__module__": CustomOp.__module__})
 
 
@@ -46,6 +49,7 @@ def _replace(old: CustomOp, new: CustomOp, definition: Any) -> None:
     for attachment in old._kernels.attachments:
         attachment.detach()
     old._recorder.keep_only_backward()
+    torch_internals.forget(old)
     if old._buffers:
         vars(old._out).clear()  # torch keeps a deleted operator's Python kernels too
     shared, fresh = vars(old), vars(new)
@@ -66,9 +70,11 @@ def _add_own_kernels(operator: CustomOp, caller: FrameType) -> None:
         kernels["ADInplaceOrView"] = VersionKernel(overload, signature)
     for key, kernel in kernels.items():
         torch_internals.register_over(operator, key, hidden_from_dynamo(kernel.call))
+    if signature.mutated:
+        CompiledViews(signature, operator._declaration.schema, torch_internals.library_of(operator))
     fake = torch_internals.fake_registration(signature.name)
     fake.source = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-    fake.func = cache_key.noting_declarations(fake.func)
+    fake.func = inductor.preparing(signature, fake.func)
     operator._declare()
 
 

@@ -30,6 +30,8 @@ class KernelSet:
         self.by_device: dict[str | None, OwnKernel] = {}
         self.attachments: list[Attachment] = []
         self.fake: Function | None = None
+        self.autocast: dict[str, Any] = {}
+        """The dtype of each device type's autocast rule."""
         self.first = self.make(function)
 
     def make(self, function: Function) -> OwnKernel:

@@ -8,6 +8,9 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from .. import torch_internals
 from ..autograd.gradient import JVP_KEY, Recorder
 from ..schema.convention import Convention
 from ..schema.declaration import Declaration
@@ -15,6 +18,7 @@ from ..torch_internals import BACKWARD_KEY, SETUP_KEY
 from . import cache_key, registry
 from .kernel_set import KernelSet
 from .level import Level
+from .out_overload import OutOverload
 
 if TYPE_CHECKING:
     from torch._library.custom_ops import CustomOpDef as _TorchDefinition
@@ -39,10 +43,12 @@ class CustomOp(_TorchDefinition):
     _level: Level
     _recorder: Recorder
     _overload: Any
-    _out: object
+    _out: OutOverload
     _out_overload: Function
     _buffers: tuple[str, ...]
     _defining_module: str
+    _source: object
+    """Only from load_operators(): the module, or the path of its file."""
 
     def __init__(self, definition: Any) -> None:
         self.__dict__ = vars(definition)
@@ -53,7 +59,8 @@ class CustomOp(_TorchDefinition):
             return self._overload(*args)
         buffers = {name: kwargs.pop(name, None) for name in self._buffers}
         if any(each is not None for each in buffers.values()):
-            return self._out_overload(*args, **kwargs, **buffers)
+            call = self._out_overload if torch.compiler.is_dynamo_compiling() else self._out.enter
+            return call(*args, **kwargs, **buffers)
         return self._overload(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -73,7 +80,8 @@ class CustomOp(_TorchDefinition):
             formulas = fields[BACKWARD_KEY], fields[SETUP_KEY], fields.get(JVP_KEY)
             texts = declared.shapes.texts() if declared.shapes else ()
             recorded = declared.signature.recorded
-            return declared.schema, outputs, texts, recorded, self._kernels.fake, formulas
+            rules = self._kernels.fake, formulas, tuple(self._kernels.autocast.items())
+            return declared.schema, outputs, texts, recorded, rules
 
         if self._level >= Level.OWN_KERNELS:
             cache_key.declare(self._declaration.signature.name, read)
@@ -162,3 +170,34 @@ class KernelSwitch:
                 yield
         finally:
             self._kernels.renew()
+
+
+class AutocastRules:
+    """For the versions of torch that have the method."""
+
+    def register_autocast(self: Any, device_type: str, cast_inputs: torch.dtype) -> Function:
+        """As torch's. A mutated argument is not cast, since the write would go to the copy."""
+        if not isinstance(device_type, str) or not torch.amp.is_autocast_available(device_type):
+            raise ValueError(f"{device_type!r} has no autocast; give a name such as 'cuda'")
+        signature, overload = self._declaration.signature, self._overload
+        key = torch_internals.autocast_key(device_type)
+
+        def cast(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [*map(cast, value)]
+            is_cast = isinstance(value, torch.Tensor) and value.device.type == device_type
+            is_cast = is_cast and value.is_floating_point() and value.dtype is not torch.float64
+            return value.to(cast_inputs) if is_cast else value
+
+        def kernel(_keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with torch_internals.names().set_excluded(key, True):
+                given = [it if at in signature.mutated else cast(it) for at, it in enumerate(args)]
+                return overload(*given, **kwargs)
+
+        # As in torch, the first rule for a type of device stays.
+        if device_type not in self._kernels.autocast:
+            self._kernels.autocast[device_type] = cast_inputs
+            library = torch_internals.library_of(self)
+            torch_internals.register_with_keys(library, signature.name, key.name, kernel)
+            self._declare()
+        return kernel

@@ -1,13 +1,14 @@
 """`op(x, out=buffer)`: the caller's buffers in the place of an operator's outputs.
 
-The overload `.out` is a composite of a helper operator that mutates the buffers and returns
-nothing, because that is the form which torch can compile.
+The overload `.out` is a composite. In eager mode and under torch.compile it calls a helper operator
+that mutates the buffers and returns nothing, because that is the form which torch can compile.
+Whatever else watches a call knows only the default overload, so it gets that and a copy.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,11 +21,11 @@ from ..routes.attach import find_overload
 from ..routes.spec import FillsBuffers
 from ..schema.buffers import check_buffers
 from ..schema.declaration import Declaration
-from ..schema.signature import Signature, tensors_in
-from . import cache_key
+from ..schema.overlap import storages_of
+from ..schema.signature import MOST_PARAMETERS, Signature, tensors_in
+from . import inductor
+from .compiled_views import CompiledViews
 from .kernel_set import KernelSet
-
-_MOST_IN_A_SCHEMA = 64  # torch's limit
 
 
 def _exists(name: str) -> bool:
@@ -33,12 +34,13 @@ def _exists(name: str) -> bool:
     return False
 
 
-def _needs_a_copy(buffer: torch.Tensor) -> bool:
-    """Inductor writes to the wrong place where a mutated view has a symbolic offset."""
-    has_symbolic_offset = (
-        buffer.layout is torch.strided and type(buffer.storage_offset()) is not int
-    )
-    return has_symbolic_offset or buffer.is_conj() or buffer.is_neg()
+def _with_all_levels(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Each level of torch.func has its own wrapper, which says whether it needs a gradient."""
+    internals = torch_internals.names()
+    for tensor in tensors:
+        yield tensor
+        while internals.is_wrapper(tensor):
+            yield (tensor := internals.unwrap(tensor))
 
 
 class OutOverload(FillsBuffers):
@@ -55,7 +57,7 @@ class OutOverload(FillsBuffers):
 
     def register(self) -> None:
         """Without this, only the operator's object takes buffers, and only in eager mode."""
-        if len(self._own.parameters) + len(self._buffers) > _MOST_IN_A_SCHEMA:
+        if len(self._own.parameters) + len(self._buffers) > MOST_PARAMETERS:
             return
         namespace, _, name = self._own.name.partition("::")
         self._below_autograd = torch_internals.names().below_autograd
@@ -63,8 +65,10 @@ class OutOverload(FillsBuffers):
         self._into = self._define(helper, self.fill, "CompositeExplicitAutograd")
         guard = hidden_from_dynamo(self._fill_without_gradient)
         torch_internals.register_with_keys(self._library, helper, "Autograd", guard)
-        fake = cache_key.noting_declarations(self._fake)
+        fake = inductor.preparing(self.signatures[0], self._fake)
         torch.library.register_fake(helper, fake, lib=self._library)
+        schema = self._declaration.schema_with_buffers(returns_them=False)
+        CompiledViews(self.signatures[0], schema, self._library)
         # Where the user has defined that overload, the object calls the helper itself.
         if not _exists(out := f"{self._own.name}{'_' if '.' in name else '.'}out"):
             self.overload = self._define(out, self.call, "CompositeImplicitAutograd")
@@ -90,27 +94,60 @@ class OutOverload(FillsBuffers):
         count = len(self._own.parameters)
         check_buffers(self._declaration, values[:count], values[count:])
 
-    def _take_buffers(self, kwargs: dict[str, Any]) -> Sequence[Any]:
+    def _take_buffers(self, kwargs: dict[str, Any]) -> list[Any]:
         return [kwargs.pop(name, None) for name in self._buffers]
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         buffers = self._take_buffers(kwargs)
         if all(each is None for each in buffers):
             return self._default(*args, **kwargs)
-        if any(each is None for each in buffers):
-            check_buffers(self._declaration, self._own.bind(args, kwargs), buffers)
-        self._refuse_gradient(tensors_in(*args, *kwargs.values(), buffers))
-        if any(map(_needs_a_copy, buffers)):
-            check_buffers(self._declaration, self._own.bind(args, kwargs), buffers)
-            results = self._own.as_tuple(self._default(*args, **kwargs))
-            for buffer, result in zip(buffers, results, strict=True):
-                buffer.copy_(result)
-        else:
-            self._into(*args, **kwargs, **dict(zip(self._buffers, buffers, strict=True)))
+        tensors = tensors_in(*args, *kwargs.values(), buffers)
+        self._refuse_gradient(tensors)
+        if self._is_watched(tensors) or any(
+            it.is_conj() or it.is_neg() for it in tensors_in(buffers)
+        ):
+            return self._call_and_copy(args, kwargs, buffers)
+        missing = [at for at, each in enumerate(buffers) if each is None]
+        if missing:
+            layouts = check_buffers(self._declaration, self._own.bind(args, kwargs), buffers)
+            for at in missing:
+                buffers[at] = layouts[at].allocate()
+        self._into(*args, **kwargs, **dict(zip(self._buffers, buffers, strict=True)))
+        # The kernel may have pointed an output that we have allocated at an argument's memory.
+        if missing and set(storages_of([buffers[at] for at in missing])) & set(
+            storages_of(tensors)
+        ):
+            self._kernels.first.refuse_alias()
         return self._own.as_result(buffers)
 
+    def _is_watched(self, tensors: list[torch.Tensor]) -> bool:
+        if not self.signatures:
+            return False
+        if any(map(torch_internals.has_overrides, tensors)):
+            return True
+        return torch_internals.names().is_transforming() or (
+            torch_internals.is_watched() and not torch_internals.is_being_compiled()
+        )
+
+    def enter(self, /, *args: Any, **kwargs: Any) -> Any:
+        """For the operator's object. A watcher then meets not even the overload `.out`."""
+        is_watched = self._is_watched(tensors_in(*args, *kwargs.values()))
+        return (self.call if is_watched else self.overload)(*args, **kwargs)
+
+    def _call_and_copy(self, args: Any, kwargs: dict[str, Any], buffers: Sequence[Any]) -> Any:
+        check_buffers(self._declaration, self._own.bind(args, kwargs), buffers)
+        # As with torch's own out=, an autocast rule does not apply.
+        with contextlib.ExitStack() as scopes:
+            for device_type in self._kernels.autocast:
+                scopes.enter_context(torch.autocast(device_type, enabled=False))
+            results = self._own.as_tuple(self._default(*args, **kwargs))
+        return self._own.as_result(
+            [it if b is None else b.copy_(it) for b, it in zip(buffers, results, strict=True)]
+        )
+
     def _refuse_gradient(self, tensors: list[torch.Tensor]) -> None:
-        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        levels = _with_all_levels(tensors) if self.signatures else tensors
+        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in levels)
         if needs_gradient or (self.signatures and any_has_tangent(tensors)):
             raise RuntimeError(
                 f"{self._own.name}(): functions with {self._buffers[0]}=... arguments have no "
@@ -119,16 +156,10 @@ class OutOverload(FillsBuffers):
             )
 
     def _fill_without_gradient(self, keys: Any, /, *args: Any, **kwargs: Any) -> None:
-        """For each level of a transform, and for a graph that calls the helper itself."""
+        """For a graph that calls the helper itself, as one that version 0.4.0 has exported."""
         internals = torch_internals.names()
         with internals.without_overrides():
             self._refuse_gradient(tensors_in(*args, *kwargs.values()))
-            values = self._own.bind(args, kwargs)
-            written = [kwargs[name] for name in self._buffers]
-            written += tensors_in(*(values[at] for at in self._own.mutated))
-            # A transform's wrapper has a version of its own, which fill() does not reach.
-            for tensor in filter(internals.is_wrapper, written):
-                torch.autograd.graph.increment_version(tensor)
         with internals.below_autograd():
             internals.redispatch(self._into, keys & internals.keys_after_autograd, *args, **kwargs)
 

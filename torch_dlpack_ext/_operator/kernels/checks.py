@@ -8,19 +8,10 @@ from typing import Any
 import torch
 
 from .. import torch_internals
+from ..schema.overlap import span_of, spans_meet
 from ..schema.signature import tensors_in
 from .kernel import Kernel
 from .own_kernel import OwnKernel
-
-
-def _span(tensor: torch.Tensor) -> range:
-    """The addresses from its first byte to its last."""
-    if tensor.numel() == 0:
-        return range(0)
-    base = torch_internals.data_address(tensor)
-    first = base + tensor.storage_offset() * tensor.itemsize
-    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(first, first + (reach + 1) * tensor.itemsize)
 
 
 def _as_bytes(memory: torch.Tensor, like: torch.Tensor, start: int) -> torch.Tensor:
@@ -33,7 +24,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """On the CPU, so that comparing needs no kernel and NaN equals itself."""
     if tensor.numel() == 0:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
-    size, span = tensor.itemsize, _span(tensor)
+    size, span = tensor.itemsize, span_of(tensor)
     whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     whole.set_(tensor.untyped_storage(), tensor.storage_offset() * size, (len(span),), (1,))
     return _as_bytes(whole.to("cpu", copy=True), tensor, 0)
@@ -45,15 +36,15 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def _may_change(tensor: torch.Tensor, mutated: list[torch.Tensor]) -> torch.Tensor:
     """Which of its bytes also belong to a mutated argument, as in `op(x, x)`."""
-    own = _span(tensor)
-    near = [m for m in mutated if _span(m).start < own.stop and own.start < _span(m).stop]
+    own = span_of(tensor)
+    near = [m for m in mutated if spans_meet(span_of(m), own)]
     if not near:
         return torch.tensor(False, device="cpu")
-    spans = [own, *map(_span, near)]
+    spans = [own, *map(span_of, near)]
     start = min(span.start for span in spans)
     marks = torch.zeros(max(span.stop for span in spans) - start, dtype=torch.bool, device="cpu")
     for each in near:
-        _as_bytes(marks, each, _span(each).start - start).fill_(True)
+        _as_bytes(marks, each, span_of(each).start - start).fill_(True)
     return _as_bytes(marks, tensor, own.start - start)
 
 

@@ -24,7 +24,8 @@ class LazyKernel:
 
     With a `key`, such as `["x.dtype", "d"]`, `load` runs once for each combination of these values,
     and gets them as its arguments. A part is the dtype of a tensor argument, a size that the
-    operator's `shapes` names, or an int or bool argument. Each kernel is kept for good.
+    operator's `shapes` names, or an argument that is an int, a bool, a dtype or a string. Each
+    kernel is kept for good.
     """
 
     def __init__(self, load: Callable[..., Any], key: str | Iterable[str] = ()) -> None:
@@ -86,12 +87,18 @@ def read_key(kernel: LazyKernel, signature: Signature, shapes: Shapes) -> tuple[
     for at, each in enumerate(signature.parameters):
         if each.type.is_one("Tensor"):
             parts[f"{each.name}.dtype"] = KeyPart(Source.DTYPE, at)
-        elif each.type.is_one("int", "SymInt", "bool") and not each.type.may_be_none:
+        elif each.type.is_one("ScalarType", "str") or (
+            each.type.is_one("int", "SymInt", "bool") and not each.type.may_be_none
+        ):
             parts[each.name] = KeyPart(Source.ARGUMENT, at)
     for name in kernel._key:
         if name not in parts:
             is_argument = any(each.name == name for each in signature.parameters)
-            other = "make that argument an int" if is_argument else "name that size in `shapes`"
+            other = (
+                "make that argument an int, a dtype or a str"
+                if is_argument
+                else "name that size in `shapes`"
+            )
             raise ValueError(
                 f"the LazyKernel of {signature.name} has {name!r} in its key; "
                 f"use one of {list(parts)}, or {other}"

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..schema.named_sizes import spell_sizes
+from ..schema.schema_text import parse_schema
 from ..schema.shape_text import parse_shape
 from ..schema.shapes import Operand, Shapes
 from ..schema.signature import Signature
@@ -50,7 +51,7 @@ class TypedKernel:
         self._stored, self._name, self._layout_error = stored, stored.name, layout_error
         self.schema = stored.schema
         try:
-            self._signature = Signature(self._name, torch.parse_schema(f"kernel{self.schema}"), {})
+            self._signature = Signature(self._name, parse_schema(self.schema), {})
         except RuntimeError:
             raise ValueError(
                 f"torch cannot read the schema of {self._name}, which is {self.schema}; "

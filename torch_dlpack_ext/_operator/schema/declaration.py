@@ -4,33 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import torch
-
 from .. import torch_internals
 from .outputs import Like, Outputs
+from .schema_text import parameter_texts, parse_schema
 from .shapes import Shapes, read_shapes
 from .signature import Parameter, Signature
 
-_TOKEN = re.compile(r""" "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | . """, re.VERBOSE | re.DOTALL)
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
-
-
-def _parameter_texts(schema: str) -> list[str]:
-    """As written, since torch prints some defaults in a form that it cannot read."""
-    items, depth = [""], 0
-    for token in _TOKEN.findall(schema[schema.index("(") + 1 :]):
-        depth += (token in "([") - (token in ")]")
-        if depth < 0:
-            break
-        if token == "," and depth == 0:
-            items.append("")
-        else:
-            items[-1] += token
-    return [item.strip() for item in items if item.strip() not in ("", "*")]
 
 
 def infer(function: Callable[..., Any], mutates_args: Any, tags: Any) -> tuple[str, dict[str, Any]]:
@@ -52,7 +35,7 @@ def _spell_arguments(texts: list[tuple[bool, str]]) -> str:
 
 
 def _texts_of(signature: Signature, schema: str) -> list[tuple[Parameter, str]]:
-    return [*zip(signature.parameters, _parameter_texts(schema), strict=True)]
+    return [*zip(signature.parameters, parameter_texts(schema), strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +59,7 @@ class Declaration:
         non_differentiable: Collection[str] = (),
     ) -> Declaration:
         def parse(text: str) -> Signature:
-            return Signature(
-                name, torch.parse_schema(f"kernel{text}"), defaults, non_differentiable
-            )
+            return Signature(name, parse_schema(text), defaults, non_differentiable)
 
         kernel = signature = parse(schema)
         if outputs:
@@ -115,5 +96,5 @@ class Declaration:
             (each.is_keyword_only, text) for each, text in _texts_of(self.signature, self.schema)
         ]
         for kind, name in zip(types, self.outputs.given, strict=True):
-            texts.append((True, f"{kind}{'?' * returns_them} {name}"))
+            texts.append((True, f"{kind}? {name}=None" if returns_them else f"{kind} {name}"))
         return f"{_spell_arguments(texts)} -> ({', '.join(types if returns_them else ())})"

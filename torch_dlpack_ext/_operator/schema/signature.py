@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+MOST_PARAMETERS = 64  # torch's limit for a schema
 _SEQUENCES = (list, tuple)
 
 # A schema gives these defaults by their numbers.
@@ -93,7 +94,7 @@ def _read_parameter(argument: Any, own_defaults: Mapping[str, Any]) -> Parameter
 class Signature:
     buffers: tuple[str, ...] = ()
     """For `op(..., out=buffer)`: the last parameters, which stand for the operator's outputs."""
-    check_buffers: Callable[..., None] | None = None
+    check_buffers: Callable[..., object] | None = None
     """Takes a value for each parameter, and raises where the buffers do not fit."""
 
     def __init__(
@@ -152,3 +153,7 @@ def tensors_in(*values: object) -> list[torch.Tensor]:
         elif isinstance(value, _SEQUENCES):
             tensors += [item for item in value if isinstance(item, torch.Tensor)]
     return tensors
+
+
+def can_have_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

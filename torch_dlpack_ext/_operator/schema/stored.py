@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from .schema_text import check_nesting
+
 VERSION = 1
 _ROLES = ("in", "inout", "out", "size")
 _STRIDES = ("contiguous", "rows", "any")
@@ -107,9 +109,10 @@ def _read_operator(found: object) -> Stored:
 
 
 def read_declarations(text: Any) -> list[Stored]:
+    check_nesting(str(text), "the text of the declarations")
     try:
         found = json.loads(text)
-    except (TypeError, ValueError, RecursionError):
+    except (TypeError, ValueError):
         raise ValueError(
             f"the declarations are damaged: {reprlib.repr(text)} is no JSON; rebuild the module"
         ) from None

@@ -13,7 +13,9 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -40,6 +42,42 @@ T member(const JsonObject& object, const char* key, bool is_required = true) {
   return is_required ? checked_cast<T>({}, key) : T();
 }
 
+// The parsers of schemas and of JSON recurse, and would overflow the stack. A type such as
+// `int[]?[]` is nested without being deep in brackets, so each mark counts too.
+inline void check_nesting(std::string_view text, const char* subject) {
+  constexpr int kMostNested = 32;
+  int depth = 0;
+  int marks = 0;
+  char quote = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const auto is_in = [&](std::string_view set) { return set.find(text[at]) != set.npos ? 1 : 0; };
+    if (quote != 0) {
+      if (text[at] == quote) quote = 0;
+      at += is_in("\\");
+      continue;
+    }
+    if (is_in("\"'") != 0) quote = text[at];
+    depth += is_in("([{") - is_in(")]}");
+    marks = text[at] == ',' ? 0 : marks + is_in("([{?");
+    if (depth > kMostNested || marks > kMostNested) {
+      fail(ErrorKind::kValue, subject, " is nested more than ", kMostNested, " deep; flatten it");
+    }
+  }
+}
+
+inline c10::FunctionSchema parse_schema(const std::string& text) {
+  check_nesting(text, "the schema");
+  c10::FunctionSchema schema = torch::schema(text.c_str());
+  std::set<std::string> names;
+  for (const c10::Argument& each : schema.arguments()) {
+    if (!names.insert(each.name()).second) {
+      fail(ErrorKind::kValue, "the schema has several parameters named ", each.name(),
+           "; rename them");
+    }
+  }
+  return schema;
+}
+
 inline bool is_mutated(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
@@ -58,7 +96,7 @@ class DeclaredOperator : public c10::OperatorKernel {
  public:
   DeclaredOperator(const std::string& name, const JsonObject& declared, tvm::ffi::Function function)
       : function_(std::move(function)),
-        own_(torch::schema((name + member<std::string>(declared, "schema")).c_str())),
+        own_(parse_schema(name + member<std::string>(declared, "schema"))),
         schema_(own_) {
     const auto outputs = member<JsonObject>(declared, "outputs", false);
     std::vector<std::string> names;
