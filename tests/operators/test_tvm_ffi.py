@@ -1,5 +1,6 @@
 """A tvm-ffi function as the kernel gets all that tvm-ffi's own call gives it."""
 
+import contextlib
 import gc
 import os
 import sys
@@ -305,13 +306,13 @@ def test_other_releases(release, variables, tmp_path):
 @pytest.mark.parametrize("number", [2**63 + 5, -(2**63), 2**63 - 1])
 def test_a_scalar_beyond_64_bits_fares_as_in_a_bare_call(number):
     def outcome(call):
-        try:
+        seen.clear()
+        with contextlib.suppress(OverflowError, RuntimeError):
             call(torch.ones(1), number)
-        except (OverflowError, RuntimeError):
-            return "refused", seen
-        return seen.pop()
+        return [*seen]
 
     seen = []
     kernel = tvm_ffi.convert(lambda _, value: seen.append(value))
     operator = define(kernel, schema="(Tensor x, Scalar number) -> ()")
-    assert outcome(operator) in (outcome(kernel), ("refused", []))
+    # The dispatcher of an older torch refuses the first number.
+    assert outcome(operator) in (outcome(kernel), [] if number >= 2**63 else [number])

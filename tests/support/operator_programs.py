@@ -125,7 +125,7 @@ def backward_for(state):
 
 
 def add_autocast_rule(operator):
-    """Torch's own rule loses a write and refuses keywords, so its operator gets one that does not."""
+    """Torch's own rule loses a write and refuses keywords, so its operator gets a better one."""
     if type(operator).__module__.startswith("torch_dlpack_ext"):
         operator.register_autocast("cpu", torch.bfloat16)
         return
