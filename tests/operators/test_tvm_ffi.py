@@ -315,4 +315,5 @@ def test_a_scalar_beyond_64_bits_fares_as_in_a_bare_call(number):
     kernel = tvm_ffi.convert(lambda _, value: seen.append(value))
     operator = define(kernel, schema="(Tensor x, Scalar number) -> ()")
     # The dispatcher of an older torch refuses the first number.
+    assert outcome(operator) == outcome(through_dispatcher(operator))
     assert outcome(operator) in (outcome(kernel), [] if number >= 2**63 else [number])
