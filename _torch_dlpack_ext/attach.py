@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from ._native import Native
 
 _ABSENT = object()
+# The digest of each form of Tensor.__dlpack__, with the first torch that has that form.
+_KNOWN_DLPACK = {0xF08E13C0: "2.4", 0x635D8C51: "2.6", 0x9E413D8E: "2.9", 0x19698830: "2.11"}
 METHOD_NAMES = ("__dlpack__", "__dlpack_device__")
 PROTOCOL_NAMES = (*METHOD_NAMES, "to_dlpack")
 
@@ -101,7 +103,7 @@ def _is_stock(method: object) -> bool:
 
 def is_changed(dlpack_method: object) -> bool:
     """Whether it is torch's own __dlpack__, with rules that we do not know. Ours then calls it."""
-    return _is_stock(dlpack_method) and not known_code.is_known("__dlpack__", dlpack_method)
+    return _is_stock(dlpack_method) and not known_code.is_known(dlpack_method, _KNOWN_DLPACK)
 
 
 def replace_methods(patches: Patches, native: Native, force: bool) -> None:

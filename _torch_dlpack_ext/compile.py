@@ -33,7 +33,7 @@ if sys.platform == "linux":
     _COMPILE_FLAGS += ["-fno-plt"]
     _LINK_FLAGS += ["-ldl"]
 
-_ALL_SOURCES = ("torch/**/*.cpp", "convert/*.cpp", "operator/**/*.cpp", "module/*.cpp")
+_UNASKED, _ASKED = ("table/**/*.cpp", "module.cpp"), ("operator/**/*.cpp",)
 
 
 def _sources(*patterns: str) -> list[Path]:
@@ -46,14 +46,13 @@ def units(with_operators: bool) -> dict[str, list[Path]]:
 
     Only the operators need the dispatcher's headers, which take as long as the rest's own code.
     """
-    operators = _sources("operator/**/*.cpp", "module/operator*.cpp")
-    table = [path for path in _sources(*_ALL_SOURCES) if path not in operators]
-    return {"table.cpp": table} | ({"operators.cpp": operators} if with_operators else {})
+    table = {"table.cpp": _sources(*_UNASKED)}
+    return table | ({"operators.cpp": _sources(*_ASKED)} if with_operators else {})
 
 
 def unity_source(key: str, sources: Sequence[Path] = ()) -> str:
     """The given sources, or else all, as one unit."""
-    sources = sources or _sources(*_ALL_SOURCES)
+    sources = sources or _sources(*_UNASKED, *_ASKED)
     names = (path.relative_to(SOURCE_DIR).as_posix() for path in sources)
     includes = "".join(f'#include "{name}"\n' for name in names)
     return f'#define TORCH_DLPACK_EXT_KEY "{key}"\n{includes}'

@@ -5,38 +5,8 @@ one more rule almost always changes them. No source is read, which a frozen app 
 """
 
 import zlib
+from collections.abc import Container
 from types import CodeType
-
-# For each function: the digest of each form of it, with the first torch that has that form.
-_KNOWN = {
-    "__dlpack__": {0xF08E13C0: "2.4", 0x635D8C51: "2.6", 0x9E413D8E: "2.9", 0x19698830: "2.11"},
-    "OpOverload.__call__": {0x2AC1B6CB: "2.4", 0xB0845A84: "2.14"},
-    "OpOverloadPacket.__call__": {0x8A2A06A2: "2.4"},
-    "backend_impl": {
-        0x5FCE8855: "2.4",
-        0x73512470: "2.6",
-        0x123727D3: "2.8",
-        0x1C8C0A50: "2.10",
-        0xD99BC5FD: "2.13",
-    },
-    "wrapped_fn": {0x09385948: "2.5"},
-    "adinplaceorview_impl": {
-        0xAF22BC53: "2.4",
-        0x5414DAEC: "2.5",
-        0x558F712B: "2.6",
-        0x428B0AC3: "2.10",
-        0xDCC0BFFD: "2.13",
-        0x76A8DA73: "2.14",
-    },
-    "make_autograd_impl": {
-        0x5925D0E2: "2.4",
-        0x738E66EB: "2.5",
-        0x8D7FE364: "2.7",
-        0x228B5D32: "2.8",
-        0x9E2F68D9: "2.13",
-        0x7CFA22B6: "2.14",
-    },
-}
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -49,6 +19,6 @@ def digest(code: CodeType) -> int:
     return zlib.crc32(" ".join(sorted(_names_in(code))).encode())
 
 
-def is_known(name: str, function: object) -> bool:
+def is_known(function: object, digests: Container[int]) -> bool:
     code = getattr(function, "__code__", None)
-    return isinstance(code, CodeType) and digest(code) in _KNOWN[name]
+    return isinstance(code, CodeType) and digest(code) in digests

@@ -7,6 +7,10 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 # Inductor hashes its precompiled headers with the openssl program, which a machine may lack.
 os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
+# A graph from an earlier run would hide a change of the way in which we trace.
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+# Conda's torch 2.5 and 2.6 look for Inductor's headers there.
+os.environ.setdefault("CONDA_PREFIX", sys.prefix)
 
 import pytest
 import torch

@@ -87,7 +87,7 @@ def _inputs(sources: Sequence[Path], flags: Sequence[str]) -> bytes:
     """The sources, and all that they may include apart from installed packages' headers."""
     text = b"".join(path.read_bytes() for path in sources)
     files = [*ROOT.glob("tests/**/*.h")]
-    if b"csrc/torch" in text:
+    if b"csrc/table" in text:
         files += ROOT.glob("csrc/**/*.[hc]*")
     for flag in flags:
         if flag.startswith("-I"):

@@ -20,8 +20,8 @@ from ._operator.defining.registry import _unpickle_operator  # noqa: F401
 from ._operator.explain import Explanation, explain
 from ._operator.kernels.lazy import LazyKernel
 from ._operator.load_operators import load_operators
-from ._operator.profiling.profiler import Profile, profile
-from ._operator.profiling.workers import profile_from_environment as _profile_from_environment
+from ._profile.profiler import Profile, profile
+from ._profile.workers import profile_from_environment as _profile_from_environment
 from ._status import Status, status
 
 try:

@@ -17,7 +17,7 @@ from _torch_dlpack_ext.failure import UnavailableError
 from . import get_include, profile, status
 from ._operator import self_test
 from ._operator.accelerate import accelerate_from_environment
-from ._operator.profiling.workers import profile_command
+from ._profile.workers import profile_command
 from ._program import command_for
 
 _NO_AUTOLOAD = "`import torch` does not attach it here; import torch_dlpack_ext before tvm_ffi"

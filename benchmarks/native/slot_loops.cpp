@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cstdint>
 
-#include <dlx/abi.h>
+#include <dlx/core/abi.h>
 
 #if __has_include(<valgrind/callgrind.h>)
 #include <valgrind/callgrind.h>

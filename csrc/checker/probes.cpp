@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include <dlx/abi.h>
+#include <dlx/core/abi.h>
 
 namespace {
 

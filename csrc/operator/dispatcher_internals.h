@@ -2,7 +2,7 @@
 // with what checks it. _operator/torch_internals.py has the private parts of torch's Python.
 #pragma once
 
-#include "../torch/internals.h"
+#include "../table/torch/internals.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 

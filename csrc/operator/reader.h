@@ -1,4 +1,4 @@
-// Reads the descriptions that the Python half hands over.
+// Reads the descriptions that the Python half hands over. native_types.pyi has a class for each.
 #pragma once
 
 #include <dlx/python/object.h>

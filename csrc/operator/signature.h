@@ -44,7 +44,7 @@ struct Parameter {
 };
 
 struct Signature {
-  // `description` is a Signature of signature.py, for the same schema.
+  // `description` is a SignatureSpec, for the same schema.
   Signature(const c10::FunctionSchema& schema, const Reader& description);
 
   // The arguments in the order of the parameters, in the caller's array or in `room`. NULL where

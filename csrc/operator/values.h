@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "../torch/describe.h"
+#include "../table/torch/describe.h"
 #include "torch_names.h"
 
 namespace torch_dlpack_ext::op {
@@ -61,6 +61,13 @@ DLX_INLINE bool read_int(PyObject* value, int64_t& number) {
   int overflow = 1;
   if (PyLong_CheckExact(value)) number = PyLong_AsLongLongAndOverflow(value, &overflow);
   return overflow == 0;
+}
+
+// An int argument's value.
+DLX_INLINE int64_t as_int64(PyObject* value) {
+  const int64_t number = PyLong_AsLongLong(value);
+  if (DLX_UNLIKELY(number == -1 && PyErr_Occurred() != nullptr)) throw dlx::python::PythonError();
+  return number;
 }
 
 template <class OnTensor>

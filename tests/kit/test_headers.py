@@ -125,7 +125,7 @@ def test_every_enumerator_has_its_official_value(tmp_path):
     (source := tmp_path / "values.cpp").write_text(f"#include <cstdio>\nint main() {{ {prints} }}")
     ours, official = (
         run(cxx.build([source], [*ALONE, f"-include{header}"])).stdout
-        for header in (cxx.KIT / "dlx/abi.h", LATEST_COPY)
+        for header in (cxx.KIT / "dlx/core/abi.h", LATEST_COPY)
     )
     assert ours == official and "kDLBcomplex 18" in ours
 
@@ -217,8 +217,8 @@ def test_no_two_layers_have_a_header_of_one_name():
 def test_two_versions_share_a_process(tmp_path):
     later = shutil.copytree(cxx.KIT / "dlx", tmp_path / "dlx")
     for name, old, new in (
-        ("config.h", "#define DLX_VERSION_MINOR ", "#define DLX_VERSION_MINOR 9"),
-        ("tensor.h", "  void* managed_ =", "  char moved_[24] = {};\n  void* managed_ ="),
+        ("core/config.h", "#define DLX_VERSION_MINOR ", "#define DLX_VERSION_MINOR 9"),
+        ("core/tensor.h", "  void* managed_ =", "  char moved_[24] = {};\n  void* managed_ ="),
     ):
         text = (later / name).read_text()
         assert old in text

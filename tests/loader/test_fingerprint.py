@@ -60,7 +60,7 @@ def test_key_covers_our_sources_but_not_their_place(tmp_path, monkeypatch):
     sources = shutil.copytree(settings.SOURCE_DIR, tmp_path / "csrc")
     monkeypatch.setattr(fingerprint, "SOURCE_DIR", sources)
     assert fresh_key() == KEY
-    with (sources / "include/dlx/view.h").open("a") as header:
+    with (sources / "include/dlx/core/view.h").open("a") as header:
         header.write("\n")
     assert fresh_key() != KEY
 

@@ -99,7 +99,7 @@ def test_damage_to_each_installed_file_and_a_killed_pip(fresh, installation):
     assert outcomes["csrc", "removed"] == "True"
 
     shutil.rmtree(package / "lib")
-    (package / "csrc/torch/torch_table.h").unlink()
+    (package / "csrc/table/torch/torch_table.h").unlink()
     said = fresh.run("-m", "torch_dlpack_ext", "build", check=False).stderr
     assert "C++ sources are missing or damaged" in said and "reinstall" in said
     pip("uninstall", "--yes", "torch-dlpack-ext")

@@ -2,7 +2,7 @@
 #ifdef OFFICIAL
 #include <dlpack/dlpack.h>
 #else
-#include <dlx/abi.h>
+#include <dlx/core/abi.h>
 #endif
 
 #include <cstddef>

@@ -3,8 +3,8 @@
 
 #include <doctest/doctest.h>
 
-#include <dlx/abi.h>
-#include <dlx/error.h>
+#include <dlx/core/abi.h>
+#include <dlx/core/error.h>
 
 // The expression throws a dlx::Error of that kind, whose message has those words.
 #define CHECK_FAILS(expected, words, ...)                             \

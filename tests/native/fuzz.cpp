@@ -1,8 +1,8 @@
 // Feeds arbitrary tensors and prototypes to the real import and allocator, and holds their verdicts
 // against 128-bit arithmetic. No data is read, so the pointers may be anything.
-#include "../../csrc/torch/allocate.h"
-#include "../../csrc/torch/dtypes.h"
-#include "../../csrc/torch/import.h"
+#include "../../csrc/table/torch/allocate.h"
+#include "../../csrc/table/torch/dtypes.h"
+#include "../../csrc/table/torch/import.h"
 
 #include <fuzzer/FuzzedDataProvider.h>
 

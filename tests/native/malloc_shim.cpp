@@ -4,7 +4,7 @@
 #include <cerrno>
 #include <cstddef>
 
-#include <dlx/abi.h>
+#include <dlx/core/abi.h>
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
 extern "C" {

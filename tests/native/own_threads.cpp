@@ -1,5 +1,5 @@
 // For ThreadSanitizer: threads export memory, move it away, and free each other's exports.
-#include <dlx/builder.h>
+#include <dlx/core/builder.h>
 
 #define DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN
 #include <doctest/doctest.h>
@@ -10,8 +10,8 @@
 #include <thread>
 #include <vector>
 
-#include "../../csrc/torch/own/block_pool.h"
-#include "../../csrc/torch/own/pin_table.h"
+#include "../../csrc/table/torch/own/block_pool.h"
+#include "../../csrc/table/torch/own/pin_table.h"
 
 namespace {
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include <dlx/abi.h>
+#include <dlx/core/abi.h>
 
 namespace {
 

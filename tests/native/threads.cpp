@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include <dlx/abi.h>
+#include <dlx/core/abi.h>
 
 namespace {
 

@@ -49,10 +49,10 @@ def assert_right_and_slower(words, bumps=1):
 def test_a_missing_name(path, monkeypatch):
     """Torch itself uses these, so they are hidden from us alone."""
 
-    def look_up(wanted, original=torch_internals._look_up):
+    def look_up(wanted, original=torch_internals.look_up):
         return original(f"{wanted}_renamed" if wanted == path else wanted)
 
-    monkeypatch.setattr(torch_internals, "_look_up", look_up)
+    monkeypatch.setattr(torch_internals, "look_up", look_up)
     assert_right_and_slower(path.replace(":", "."))
 
 

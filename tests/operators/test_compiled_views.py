@@ -4,23 +4,17 @@ import os
 
 import pytest
 import torch
-import torch._inductor.config
 from torch import Tensor
+from torch._inductor.utils import run_and_get_code
 
 from support import needs_torch, view_programs
 from support.operators import define, leaf
+from torch_dlpack_ext import custom_op
 
 INDUCTOR = pytest.param("inductor", marks=pytest.mark.once)
 # `make views` runs more of them.
 SEEDS = {"eager": 200, "aot_eager": 32, "inductor": 8}
 TIMES = int(os.environ.get("VIEW_PROGRAMS_TIMES", "1"))
-
-
-@pytest.fixture(autouse=True)
-def _no_cached_graphs(monkeypatch):
-    """An earlier run's graph would hide a change of the way in which we trace."""
-    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
-    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", False, raising=False)
 
 
 @pytest.fixture
@@ -83,12 +77,17 @@ def clone_of_what_is_read(ops, c, x):
     return ops.reverse(c[1:2], out=c[1:2].clone()) + 0
 
 
+def clone_beside_a_real_alias(ops, c, x):
+    ops.reverse_both(c[0], c[0].clone(), c[1])
+
+
 IN_PLACE = [two_rows, slice_of_an_input, buffer_in_an_input, another_dtype]
 OTHERS = [
     old_values_are_needed,
     old_values_are_computed_late,
     clone_of_a_view,
     clone_of_what_is_read,
+    clone_beside_a_real_alias,
 ]
 
 
@@ -98,8 +97,7 @@ def results_of(program, ops):
     return [kv.tolist(), *(each is None or each.tolist() for each in results)]
 
 
-@pytest.mark.once
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.once), True])
 def test_programs_that_inductor_gets_wrong_for_torchs_custom_op(ops, dynamic):
     for program in IN_PLACE + OTHERS:
         compiled = torch.compile(program, dynamic=dynamic, fullgraph=True)
@@ -126,6 +124,54 @@ def test_inductor_writes_in_place(mode, dynamic):
         cache = torch.zeros(2, 5, 3)[1]
         torch.compile(program, dynamic=dynamic, fullgraph=True)(cache, torch.ones(3))
     assert addresses == [cache[row].data_ptr() for row in (1, 2, 3, 0, 4)]
+
+
+@pytest.mark.once
+def test_a_product_is_written_in_place_too(ops):
+    def program(x, weight):
+        q, k = torch.nn.functional.linear(x, weight).split(2, -1)
+        ops.store(x[..., :2], q, k)
+        return q, k
+
+    code = run_and_get_code(torch.compile(program), torch.ones(2, 3, 4), torch.ones(4, 4))[1][0]
+    assert "_on_views" in code and "cpp_fused" not in code
+
+
+@pytest.mark.once
+def test_a_view_inside_cond(ops):
+    def program(c, x):
+        def branch(row):
+            return lambda c, x: (ops.store(x, (own := c + 1)[row]), own * 1)[1]
+
+        return torch.cond(x.sum() > 0, branch(1), branch(2), (c, x))
+
+    result = torch.compile(program, fullgraph=True)(torch.zeros(3, 1), torch.full((1,), 5.0))
+    assert result.tolist() == [[1], [5], [1]]
+
+
+@needs_torch("2.9")
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
+def test_views_whose_places_depend_on_data(backend):
+    def program(c, sizes):
+        for value, view in enumerate(c[1].split(sizes.tolist()), 1):
+            fill_(view, value)
+
+    fill_ = define(
+        lambda out, v: out.fill_(v) is None or None,
+        schema="(Tensor(a!) out, int v) -> ()",
+        mutates_args=None,
+    )
+    compiled = torch.compile(program, backend=backend, fullgraph=True)
+    compiled(c := torch.zeros(3, 2, 4)[1], torch.tensor([1, 3]))
+    assert c.tolist() == [[0] * 4, [1, 2, 2, 2]]
+
+
+def test_overloads_have_helpers_of_their_own():
+    for name in ("test::gemm.out", "test::gemm_out"):
+        custom_op(name, view_programs.put, mutates_args=["out"])(
+            out := torch.zeros(1), torch.ones(1)
+        )
+        assert out.item() == 1
 
 
 @needs_torch("2.5")

@@ -177,8 +177,10 @@ def test_a_workspace_and_a_neighbour_of_the_argument_may_stay_on_the_context(run
 
     operator = define(scale_, mutates_args=["y", "workspace"], non_differentiable="workspace")
     operator.register_autograd(lambda ctx, g: (g * ctx.by, None, None), setup_context=setup)
-    w = leaf(2)
-    torch.testing.assert_close(torch.autograd.grad(run(function, operator, w), w)[0], w.detach())
+    # With more sizes than Dynamo would compile one by one.
+    for w in map(leaf, range(2, 12)):
+        (found,) = torch.autograd.grad(run(function, operator, w), w)
+        torch.testing.assert_close(found, w.detach())
 
 
 def exponential(save):

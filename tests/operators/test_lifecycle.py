@@ -190,7 +190,12 @@ def test_inductors_disk_cache_follows_an_edit(tmp_path):
         print(result.dtype, result.tolist(), counters["inductor"]["fxgraph_cache_hit"])
     """
     printed = [
-        run_python(code.format(dtype), TORCHINDUCTOR_CACHE_DIR=tmp_path).stdout.strip()
+        run_python(
+            code.format(dtype),
+            TORCHINDUCTOR_CACHE_DIR=tmp_path,
+            TORCHINDUCTOR_FX_GRAPH_CACHE=None,
+            TORCHINDUCTOR_AUTOGRAD_CACHE=None,
+        ).stdout.strip()
         for dtype in ("float32", "int32", "int32")
     ]
     assert printed == ["torch.float32 [2.0, 2.0] 0", "torch.int32 [2, 2] 0", "torch.int32 [2, 2] 1"]

@@ -200,6 +200,14 @@ def test_a_file_that_was_rebuilt_is_refused(tmp_path, options):
             load_operators("another", given, **options)
 
 
+@pytest.mark.linux
+def test_so_is_one_that_only_tvm_ffi_had_loaded(tmp_path):
+    tvm_ffi.load_module(str(shutil.copy(kernels_path(), path := tmp_path / "kernels.so")))
+    path.unlink(), shutil.copy(multiply_add_path(), path)
+    with pytest.raises(ValueError, match="has changed since this process loaded it"):
+        load_operators("jit", path)
+
+
 @pytest.mark.parametrize("name", ["name", "class", "None", "__dict__"])
 def test_a_name_that_torch_cannot_hold_defines_nothing(name):
     module = types.ModuleType("kernels")

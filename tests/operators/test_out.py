@@ -178,11 +178,11 @@ def test_tracers_and_transforms(form):
     def function(x):
         return call(X, out=torch.zeros(2, 2)) * x
 
-    call = form(operator := doubling())
+    call = form(doubling())
     torch.testing.assert_close(torch.func.linearize(function, X)[1](X), 2 * X * X)
     torch.testing.assert_close(torch.jit.trace(function, X.clone())(X + 1), 2 * X * (X + 1))
-    rows = torch.vmap(lambda x: operator(x, out=torch.empty_like(x)))(X)
-    torch.testing.assert_close(rows, 2 * X)
+    captured = torch.empty(2, 2)
+    assert torch.equal(torch.func.grad(lambda x: (call(X, out=captured) * x).sum())(X), 2 * X)
 
 
 @needs_torch("2.5")

@@ -266,6 +266,8 @@ def test_random_compositions_with_a_computed_tensor_saved(saving):
     operator, rng = sine(saving), random.Random(saving)
     assert grad(grad(operator))(torch.tensor(1.0)).item() == pytest.approx(-0.8415, abs=1e-4)
     torch.testing.assert_close(hessian(total(operator))(X), hessian(total(torch.sin))(X))
+    with pytest.raises(RuntimeError, match=r"second derivative .* would be wrong"):
+        grad(lambda x: torch.autograd.grad(operator(x), x, create_graph=True)[0])(X[0])
     for _ in range(40):
         names, functions = rng.choices([*WRAPPERS], k=rng.randint(1, 4)), (operator, torch.sin)
         for name in names:
@@ -315,3 +317,9 @@ def test_a_tangent_passes_an_operator_whose_results_cannot_have_one(requires_gra
     with forward_ad.dual_level():
         result = function(forward_ad.make_dual(X.clone().requires_grad_(requires_grad), W))
         assert torch.equal(forward_ad.unpack_dual(result).tangent, W.flip(0))
+
+
+def test_the_tangent_of_a_view_is_a_view():
+    operator = define(lambda x: x[1:], schema="(Tensor(a) x) -> Tensor(a)")
+    operator.register_jvp(lambda ctx, tangent: tangent[1:])
+    assert torch.equal(jvp(operator, (X,), (W,))[1], W[1:])

@@ -14,7 +14,7 @@ import tvm_ffi
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import SANITIZED, address_of, echo, multiply_add, probe_kernels, run, same_storage
-from support.operators import define, is_direct, python_frames_of
+from support.operators import define, is_direct, python_frames_of, through_dispatcher
 from support.special import shrunk
 from tools import cxx
 from torch_dlpack_ext import LazyKernel, from_dlpack

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools import cxx
 
-sources = sorted((cxx.ROOT / "csrc/torch").rglob("*.cpp"))
+sources = sorted((cxx.ROOT / "csrc/table/torch").rglob("*.cpp"))
 python_dir = sysconfig.get_config_var("LIBDIR")
 flags = [
     *cxx.torch_flags(),

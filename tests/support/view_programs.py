@@ -64,6 +64,11 @@ def reverse(out: Tensor, x: Tensor) -> None:
         out[..., at] = x[..., -1 - at]
 
 
+def reverse_both(out: Tensor, x: Tensor, y: Tensor) -> None:
+    for at in range(x.shape[-1]):
+        out[at] = x[-1 - at] + y[at]
+
+
 def both_signs(low: Tensor, high: Tensor, x: Tensor) -> None:
     low.copy_(-x), high.copy_(x)
 
@@ -82,6 +87,7 @@ TORCHS = types.SimpleNamespace(
     store=store,
     put_each=put_each,
     reverse=_reverse_into,
+    reverse_both=reverse_both,
     both_signs=_both_signs_into,
 )
 
@@ -96,6 +102,7 @@ def our_operators():
         store=define(store, mutates_args=["k", "v"]),
         put_each=define(put_each, mutates_args=["outs"]),
         reverse=define(reverse, mutates_args=["out"], outputs={"out": "x"}),
+        reverse_both=define(reverse_both, mutates_args=["out"]),
         both_signs=define(both_signs, mutates_args=[*outputs], outputs=outputs),
     )
 

@@ -10,6 +10,7 @@ import os
 import sys
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,7 +49,10 @@ def _open(path: str) -> Any:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"{path} needs tvm-ffi; install apache-tvm-ffi") from error
     digest, paths = _digest_of(path), (path, os.path.realpath(path))
-    if any(_digests.get(each, digest) != digest for each in paths):
+    # Linux also tells of a file that tvm-ffi has loaded for someone else.
+    maps = Path("/proc/self/maps").read_bytes() if sys.platform == "linux" else b""
+    unknown = b"" if os.fsencode(f" {paths[1]} (deleted)\n") in maps else digest
+    if any(_digests.get(each, _digests.get(paths[1], unknown)) != digest for each in paths):
         raise ValueError(
             f"{path} has changed since this process loaded it, and the system would go on running "
             "the old code; build it under a new file name, or start a new process"
@@ -140,8 +144,8 @@ def _check(name: str, stored: Stored, function: Callable[..., Any]) -> None:
 
 
 def _refuse_to_replace(name: str, source: object) -> None:
-    earlier = getattr(registry.defined.get(name), "_source", source)
-    if earlier != source:
+    earlier = getattr(registry.defined.get(name), "_source", None)
+    if earlier not in (None, source):
         raise ValueError(
             f"{name} has been loaded from {earlier}, whose callers would get this module's kernel; "
             "load it under another namespace, or pass replace=True"
@@ -188,8 +192,5 @@ def load_operators(
         _check(f"{namespace}::{stored.name}", stored, function)
     operators = {each.name: _define(f"{namespace}::{each.name}", each, it) for each, it in kernels}
     for operator in operators.values():
-        operator._defining_module = registry.defining_module(
-            sys._getframe(1)
-        )  # which a pickle imports
-        operator._source = source
+        operator._note_origin(registry.defining_module(sys._getframe(1)), source)
     return types.SimpleNamespace(**operators)

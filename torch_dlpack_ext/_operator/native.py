@@ -13,7 +13,7 @@ from _torch_dlpack_ext import library
 from .torch_internals import names
 
 if TYPE_CHECKING:
-    from _torch_dlpack_ext._native import Operators
+    from .native_types import Operators, TorchNamesSpec
 
 Result = TypeVar("Result")
 
@@ -47,7 +47,8 @@ def native() -> Operators | None:
     if not _made:
         with lock:
             if not _made and library.usable is not None:
-                _made.append(library.usable.operators(names()))
+                make: Callable[[TorchNamesSpec], Operators] = library.usable.operators
+                _made.append(make(names()))
     return _made[0]
 
 

@@ -10,15 +10,14 @@ import contextlib
 import dataclasses
 import functools
 import sys
-import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from _torch_dlpack_ext import known_code, library
 
-from . import torch_internals
+from . import compiler_internals, torch_internals, torch_kernels
 from .defining import definition
 from .defining.level import Level
 from .defining.operator import CustomOp
@@ -39,6 +38,13 @@ class Verdict:
     level: Level
     problem: str | None = None
     """Why the level is not the highest."""
+
+
+class _Layout(NamedTuple):
+    name: str
+    overload_name: str
+    plain: Callable[[], None]
+    keyed: Callable[[], None]
 
 
 class _DisagreementError(Exception):
@@ -70,7 +76,7 @@ class _Probe:
         registered = functools.partial(names().overload_type.__call__, overload)
         try:
             route = attachment.route.decide(torch.zeros(1), torch.zeros(1))[0]
-            if route != "direct" and not torch_internals.changed_functions:
+            if route != "direct" and not torch_kernels.changed_functions:
                 raise _DisagreementError(f"the kernels of {overload} are not those that we know")
             for case in (
                 (contextlib.nullcontext, False, 0),
@@ -111,9 +117,7 @@ def _test_own_kernels() -> None:
 def _test_direct_route() -> None:
     module, probe = native(), _Probe()
     assert module is not None
-    layout = types.SimpleNamespace(
-        name=f"{OUR_NAMESPACE}::layout", overload_name="", plain=lambda: None, keyed=lambda: None
-    )
+    layout = _Layout(f"{OUR_NAMESPACE}::layout", "", plain=lambda: None, keyed=lambda: None)
     others = torch.library.Library(OUR_NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
     others.define(f"layout{_FUNCTIONAL}")  # type: ignore[no-untyped-call]
     others.impl("layout", layout.plain, "CPU")  # type: ignore[no-untyped-call]
@@ -168,7 +172,9 @@ def _judge() -> Verdict:
     for cls in filter(
         torch_internals.has_torchs_call, (names().overload_type, names().packet_type)
     ):
-        if not known_code.is_known(name := f"{cls.__name__}.__call__", cls.__call__):
+        if not known_code.is_known(
+            cls.__call__, torch_kernels.KNOWN[name := f"{cls.__name__}.__call__"]
+        ):
             return Verdict(Level.OWN_KERNELS, f"this torch has changed {name}; {_UPGRADE}")
     if failure := _failure_of(_test_direct_route) or _failure_of(_test_boxed_route):
         return Verdict(Level.OWN_KERNELS, failure)
@@ -189,9 +195,9 @@ def verdict() -> Verdict:
 def known_problem() -> str | None:
     """Does not run the test."""
     found = _verdicts.get(library.usable is not None)
-    if changed := ", ".join(sorted(torch_internals.changed_functions)):
+    if changed := ", ".join(sorted(torch_kernels.changed_functions)):
         slower = f"this torch has changed custom_op's {changed}, so calls are slower; {_UPGRADE}"
         return (found and found.problem) or slower
-    if missing := ", ".join(torch_internals.missing_in_inductor):
+    if missing := ", ".join(compiler_internals.missing_in_inductor):
         return f"Inductor lacks {missing}, so it may misplace an operator's write; {_UPGRADE}"
     return found.problem if found else None

@@ -1,4 +1,4 @@
-"""Every private name of torch that the operators use.
+"""The private names of torch that the operators use. compiler_internals.py has the compilers'.
 
 Those that can be looked up are probed at the first definition, never at import. Those on torch's
 objects are reached through the functions here, which self_test.py runs once. If either step fails,
@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 
-from _torch_dlpack_ext import known_code
 from _torch_dlpack_ext.fingerprint import torch_release
 
 Function = Callable[..., Any]
@@ -39,7 +38,7 @@ TORCHS_NAMESPACES = frozenset(
 )
 
 
-def _look_up(path: str) -> Any:
+def look_up(path: str) -> Any:
     module, _, attributes = path.partition(":")
     return functools.reduce(getattr, attributes.split("."), importlib.import_module(module))
 
@@ -95,7 +94,7 @@ class Names:
 
     def _find(self, path: str) -> Any:
         try:
-            return _look_up(path)
+            return look_up(path)
         except (ImportError, AttributeError):
             self.missing.append(path.replace(":", "."))
             return None
@@ -109,7 +108,7 @@ def names() -> Names:
 def require(path: str) -> Any:
     """For TORCH_DLPACK_EXT_CHECK_OPS, whose modules are too slow to import for every program."""
     try:
-        return _look_up(path)
+        return look_up(path)
     except (ImportError, AttributeError) as error:
         raise RuntimeError(
             f"torch {torch.__version__} lacks {path.replace(':', '.')}; "
@@ -138,7 +137,7 @@ def can_enter_modes() -> bool:
 
 def infer_schema(function: Function, mutates_args: Any, tags: Any) -> str:
     infer = getattr(torch.library, "infer_schema", None)  # public from torch 2.5
-    infer = infer or _look_up("torch._library.infer_schema:infer_schema")
+    infer = infer or look_up("torch._library.infer_schema:infer_schema")
     # Some tags change the schema, on the versions whose function takes them.
     options = {"tags": tags} if tags is not None and "tags" in (infer.__kwdefaults__ or ()) else {}
     return str(infer(function, mutates_args=mutates_args, **options))
@@ -152,10 +151,19 @@ def check_value(condition: Any, message: Callable[[], str]) -> None:
         raise ValueError(message())
 
 
+def _hint(size: Any) -> Any:
+    hint = getattr(getattr(size, "node", None), "hint", None)
+    return size if hint is None else hint
+
+
 def spell_size(size: Any) -> str:
     """A symbolic size as its value in the traced call, where it has one."""
-    hint = getattr(getattr(size, "node", None), "hint", None)
-    return str(size if hint is None else hint)
+    return str(_hint(size))
+
+
+def hint_of(size: Any) -> int:
+    """The same as a number, or else 0. Unlike int(), it does not tie the graph to that value."""
+    return 0 if isinstance(hint := _hint(size), torch.SymInt) else int(hint)
 
 
 def is_known(condition: Any) -> bool:
@@ -168,19 +176,6 @@ def is_known(condition: Any) -> bool:
         return False
 
 
-def from_its_symbols(number: Any) -> Any:
-    """The same number, which a traced graph then computes from its inputs' sizes.
-
-    Otherwise the graph may read it from a tensor's storage offset, for which torch has no guard.
-    """
-    if not isinstance(number, torch.SymInt):
-        return number
-    formula, shapes = number.node.expr, number.node.shape_env
-    symbols = {each: shapes.create_symintnode(each, hint=None) for each in formula.free_symbols}
-    rules = _look_up("torch.utils._sympy.reference:PythonReferenceAnalysis")
-    return _look_up("torch.utils._sympy.interp:sympy_interp")(rules, symbols, formula)
-
-
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether it is one of the fake or functional tensors with which the compilers trace."""
     return type(tensor).__module__.startswith("torch._subclasses.")
@@ -188,42 +183,6 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
-
-
-def _roots_of(mode: Any) -> dict[Any, torch.Tensor]:
-    return vars(mode).setdefault("_torch_dlpack_ext_roots", {})  # type: ignore[no-any-return]
-
-
-def root_of(tensor: Any, mode: Any) -> torch.Tensor | None:
-    """The functional tensor that all views of this one's storage come from, if it is known."""
-    noted = _roots_of(mode).get(tensor.elem.untyped_storage())
-    candidates: Any = (base_of(tensor), getattr(tensor, "_inference_mode_base", None), noted)
-    return next((it for it in candidates if it is not None and it.is_base_tensor()), None)
-
-
-def note_roots() -> None:
-    """detach() and a view of another dtype have no `_base`, so we note where they come from."""
-
-    def note(mode: Any, as_torch_does: Function, args: Any, _: Any) -> Any:
-        if is_functional(args[0]) and (root := root_of(args[0], mode)) is not None:
-            _roots_of(mode)[args[0].elem.untyped_storage()] = root
-        return as_torch_does()
-
-    for overload in (torch.ops.aten.view.dtype, torch.ops.aten.detach.default):
-        with contextlib.suppress(
-            RuntimeError
-        ):  # someone else's rule stays, and such views are copied
-            intercept_functionalization(overload, note, None)
-
-
-def is_functional(tensor: torch.Tensor) -> bool:
-    """Whether it is a dense tensor of the kind with which a compiler makes its functional graph."""
-    return type(tensor).__name__ == "FunctionalTensor" and tensor.layout is torch.strided
-
-
-def traced_value_of(tensor: Any) -> torch.Tensor:
-    """What a functional tensor stands for now. Its own offset may be that from before a write."""
-    return tensor.from_functional()  # type: ignore[no-any-return]
 
 
 def overrides_dispatch(tensor: torch.Tensor) -> bool:
@@ -239,16 +198,6 @@ def has_overrides(tensor: torch.Tensor) -> bool:
     return tensor.__torch_function__ is not names().no_torch_function or overrides_dispatch(tensor)
 
 
-def is_being_compiled() -> bool:
-    """Whether torch.compile is making its functional graph, in which our helpers can stand.
-
-    False under torch.export, and on torch 2.4, which cannot compile them.
-    """
-    mode = names().get_dispatch_mode(names().functional_mode_key)
-    is_exporting = getattr(torch.compiler, "is_exporting", bool)()  # from torch 2.7
-    return mode is not None and not (mode.export or is_exporting) and torch_release() >= (2, 5)
-
-
 def is_watched() -> bool:
     """Whether a dispatch mode or a tracer sees this thread's calls."""
     internals = names()
@@ -259,65 +208,8 @@ def is_watched() -> bool:
     )
 
 
-def intercept_functionalization(overload: Any, rule: Function, library: Any) -> None:
-    """`rule` gets the mode, a function that does what torch would, and the call's arguments."""
-
-    def call(mode: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        as_torch_does = functools.partial(mode.__torch_dispatch__, function, types, args, kwargs)
-        return rule(mode, as_torch_does, args, kwargs or {})
-
-    if torch_release() >= (2, 5):
-        mode_type = names().functional_mode_type
-        torch.library.register_torch_dispatch(overload, mode_type, call, lib=library)
-
-
-missing_in_inductor: list[str] = []
-
-
-def wrap_inductors_steps(reinplace: Function, unfunctionalize: Function, lower: Function) -> None:
-    """Each wrapper gets torch's function and then its arguments, but for a method's class."""
-
-    def wrap(path: str, wrapper: Function) -> None:
-        owner, _, name = path.rpartition(".")
-        try:
-            holder = _look_up(owner) if ":" in owner else importlib.import_module(owner)
-            original = vars(holder)[name]
-        except (ImportError, AttributeError, KeyError):
-            missing_in_inductor.append(name)
-            return
-
-        def method(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            return wrapper(original.__get__(None, cls), *args, **kwargs)
-
-        is_method = isinstance(original, classmethod)
-        setattr(
-            holder, name, classmethod(method) if is_method else functools.partial(wrapper, original)
-        )
-
-    wrap("torch._inductor.fx_passes.post_grad.reinplace_inplaceable_ops", reinplace)
-    for form in ("", "_v2")[: 1 + (torch_release() >= (2, 5))]:
-        wrap(
-            f"torch._higher_order_ops.auto_functionalize.auto_functionalized{form}_dense",
-            unfunctionalize,
-        )
-    wrap("torch._inductor.ir:FallbackKernel.create", lower)
-
-
-def compute_readers_of(buffer: Any) -> None:
-    """Has Inductor compute all that reads one of its buffers now."""
-    buffer.realize()
-    for name in buffer.get_read_names():
-        _look_up("torch._inductor.virtualized:V").graph.mark_buffer_mutated(name)
-
-
-def is_compiling_ahead_of_time() -> bool:
-    """Whether AOTInductor is making a package."""
-    state = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)
-    return getattr(state, "aot_compilation", False) is True
-
-
 def autocast_key(device_type: str) -> Any:
-    backend = _look_up("torch:_C._dispatch_key_for_device")(device_type)
+    backend = look_up("torch:_C._dispatch_key_for_device")(device_type)
     return getattr(names().key, f"Autocast{backend}")
 
 
@@ -372,21 +264,6 @@ def schema_of(overload: Any) -> Any:
 def is_in_dual_level() -> bool:
     """It misses a level that a compiled graph has entered, which the library's does not."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
-
-
-def add_to_inductors_cache_keys(text: str) -> None:
-    """Inductor puts its settings into the key of each cache. From torch 2.8 one is meant for that.
-
-    Before, we use another dict, in which it looks up only its own entries.
-    """
-    is_recent, config = torch_release() >= (2, 8), None
-    name = "unsafe_marked_cacheable_functions" if is_recent else "fx_passes_numeric_check"
-    with contextlib.suppress(ImportError):
-        config = importlib.import_module("torch._inductor.config")
-    known = getattr(config, name, None)
-    if known is not None and known.get("torch_dlpack_ext") != text:
-        # Inductor keeps a copy of its settings, and would miss a change inside the dict.
-        setattr(config, name, known | {"torch_dlpack_ext": text})
 
 
 # The objects that torch.library.custom_op returns.
@@ -491,67 +368,3 @@ def showing_needs(context: Any, needs: tuple[Any, ...]) -> Iterator[None]:
         yield
     finally:
         context.needs_input_grad = before
-
-
-# The Python kernels that torch registers. Each function returns None for any other kernel, and for
-# one that this torch has changed.
-
-changed_functions: set[str] = set()  # those that we have met, and now call in place of skipping
-
-
-def is_unchanged(name: str, function: object) -> bool:
-    if not (is_known := known_code.is_known(name, function)):
-        changed_functions.add(name)
-    return is_known
-
-
-def _cells_of(function: Any, module: str, name: str) -> dict[str, Any] | None:
-    code, where = getattr(function, "__code__", None), getattr(function, "__globals__", {})
-    if code is None or (where.get("__name__"), code.co_name) != (module, name):
-        return None
-    return dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-
-
-def _captured(function: Any, module: str, name: str, *variables: str) -> tuple[Any, ...] | None:
-    cells = _cells_of(function, module, name) or {}
-    if not all(variable in cells for variable in variables):
-        return None
-    return tuple(cells[variable].cell_contents for variable in variables)
-
-
-def definition_behind(kernel: Function) -> tuple[Any, ...] | None:
-    """The custom_op and the device type whose function this backend kernel calls."""
-    found = _captured(kernel, "torch._library.custom_ops", "backend_impl", "self", "device_type")
-    return found if found and is_unchanged("backend_impl", kernel) else None
-
-
-def function_cell(kernel: Function) -> Any:
-    """The cell with the user's function, in a wrapper that hides that function from Dynamo."""
-    if _cells_of(kernel, "torch._compile", "inner") is None:
-        return None
-    wrapped = getattr(kernel, "__wrapped__", None)
-    cells = _cells_of(wrapped, "torch._library.custom_ops", "wrapped_fn")
-    if cells is not None:
-        return cells.get("fn") if is_unchanged("wrapped_fn", wrapped) else None
-    return (_cells_of(wrapped, "torch.library", "func_no_dynamo") or {}).get("func")
-
-
-def is_version_kernel(kernel: Function) -> bool:
-    name = "adinplaceorview_impl"
-    is_torchs = _cells_of(kernel, "torch._library.custom_ops", name) is not None
-    return is_torchs and is_unchanged(name, kernel)
-
-
-def formula_behind(kernel: Function) -> dict[str, Any] | None:
-    """The fields of the object that holds this autograd kernel's formula."""
-    found = _captured(kernel, "torch._library.autograd", "autograd_impl", "Generated")
-    maker = "make_autograd_impl"  # the kernel's helpers are defined in it
-    if found is None or not is_unchanged(maker, kernel.__globals__.get(maker)):
-        return None
-    backward = found[0].backward
-    # An operator with lists has a wrapper around the Function's methods.
-    wrapper = _captured(backward, "torch._library.autograd", "new_backward", "orig_backward")
-    holder = _captured(
-        wrapper[0] if wrapper else backward, "torch._library.autograd", "backward", "info"
-    )
-    return vars(holder[0]) if holder and {BACKWARD_KEY, SETUP_KEY} <= set(vars(holder[0])) else None

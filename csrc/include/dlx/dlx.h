@@ -1,11 +1,11 @@
 // All of the kit that needs no Python.
 #pragma once
 
-#include "builder.h"
-#include "host.h"
-#include "overlap.h"
-#include "requirements.h"
-#include "shape.h"
-#include "tensor.h"
+#include "core/builder.h"
+#include "core/host.h"
+#include "core/overlap.h"
+#include "core/requirements.h"
+#include "core/tensor.h"
+#include "core/view.h"
+#include "shapes/shape.h"
 #include "typed.h"
-#include "view.h"

@@ -19,7 +19,7 @@
 #include <utility>
 #include <vector>
 
-#include "declaration.h"
+#include "shapes/declaration.h"
 
 DLX_BEGIN_NAMESPACE
 namespace libtorch {

@@ -18,8 +18,8 @@
 #include <utility>
 #include <vector>
 
+#include "nanobind/typed_frame.h"
 #include "python.h"
-#include "python/typed_frame.h"
 #include "typed.h"
 #include "typed/typed_declaration.h"
 
@@ -62,7 +62,7 @@ constexpr auto outputs_annotation(std::index_sequence<kOutput...> /*all*/) {
   constexpr bool kAreSeveral = sizeof...(kOutput) > 1;
   return nb::detail::const_name<kAreSeveral>("tuple[", "") +
          nb::detail::concat(
-             annotation<Kernel, Kernel::First::find(&Parameter::is_output, kOutput)>()...) +
+             annotation<Kernel, Kernel::First::find(&TypedParameter::is_output, kOutput)>()...) +
          nb::detail::const_name<kAreSeveral>("]", "");
 }
 
@@ -153,7 +153,7 @@ class Binding {
   template <size_t kAt, class Extra>
   static auto hand_on(Kernel& kernel, const Extra& extra) {
     if constexpr (kIsName<Extra>) {
-      constexpr const Parameter& kParameter = First::kParameters[count_names(kAt)];
+      constexpr const TypedParameter& kParameter = First::kParameters[count_names(kAt)];
       kernel.names[count_names(kAt)] = extra.name_ != nullptr ? extra.name_ : "an argument";
       if constexpr (kParameter.is_allocated()) {
         return std::tuple<>();
@@ -195,7 +195,7 @@ class Binding {
     const nb::object declaration = declare(name, kernel, extras...);
     auto function =
         [kernel = std::move(kernel), name = std::string(name), scope = nb::weakref(scope)](
-            Passed<First::find(&Parameter::is_passed, kPassed)>... arguments) -> Result {
+            Passed<First::find(&TypedParameter::is_passed, kPassed)>... arguments) -> Result {
       bool accepted = false;
       try {
         const auto passed = std::tie(arguments...);

@@ -18,9 +18,9 @@
 #include <utility>
 #include <vector>
 
-#include "declaration.h"
+#include "shapes/declaration.h"
+#include "tvm_ffi/tvm_ffi_frame.h"
 #include "typed.h"
-#include "typed/tvm_ffi_frame.h"
 
 // Declares the function that the module exports as `name`, with the schema that custom_op would
 // take. Methods of Declaration may follow, as in DLX_DECLARE_OPERATOR(...).output("out", "x");

@@ -14,9 +14,9 @@
 #include <type_traits>
 #include <utility>
 
-#include "abi.h"
-#include "dtype.h"
-#include "shape_text.h"
+#include "core/abi.h"
+#include "core/dtype.h"
+#include "shapes/shape_text.h"
 
 DLX_BEGIN_NAMESPACE
 

@@ -13,7 +13,7 @@
 #include <optional>
 #include <utility>
 
-#include "../../torch/export.h"
+#include "../../table/torch/export.h"
 #include "../values.h"
 #include "tvm_ffi_abi.h"
 

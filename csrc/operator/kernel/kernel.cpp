@@ -29,7 +29,7 @@ Kernel::Kernel(const Reader& description)
   }
   description.for_each("outputs", [&](const Reader& output) { outputs_.emplace_back(output); });
   if (PyObject* found = description.optional("shapes")) shapes_.emplace(description.on(found));
-  if (description.tuple("key") != nullptr) variants_.emplace(description);
+  if (shapes_ && description.tuple("key") != nullptr) variants_.emplace(description, *shapes_);
 }
 
 DLX_NOINLINE py::Ref Kernel::invoke_without_defaults(PyObject* const* arguments,

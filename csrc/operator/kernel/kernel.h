@@ -21,7 +21,7 @@ enum class Aliases : uint8_t { kAllowed, kNoCommonStorage, kNoCommonMemory };
 
 // As a Callee, it takes the calls for which no variant has been loaded.
 struct Kernel : Callee {
-  // From kernel.py's Kernel.
+  // From a KernelSpec.
   explicit Kernel(const Reader& description);
 
   // `values` has one for each parameter, and `defaulted` is from Signature::find_defaulted().

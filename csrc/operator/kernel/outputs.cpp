@@ -1,17 +1,16 @@
 #include "outputs.h"
 
 #include <c10/util/SmallVector.h>
-#include <dlx/overlap.h>
+#include <dlx/core/overlap.h>
 #include <torch/csrc/Dtype.h>
 
 #include <algorithm>
 #include <utility>
 
-#include "../../torch/allocate.h"
-#include "../../torch/errors.h"
-#include "../../torch/import.h"
+#include "../../table/torch/allocate.h"
+#include "../../table/torch/errors.h"
+#include "../../table/torch/import.h"
 #include "../values.h"
-#include "results.h"
 #include "shapes.h"
 
 namespace torch_dlpack_ext::op {
@@ -54,6 +53,7 @@ DLX_NOINLINE bool share_a_byte(const c10::TensorImpl& left, const c10::TensorImp
 
 // By addresses, since a round trip through DLPack puts a second storage on the same memory.
 DLX_INLINE bool overlaps(const c10::TensorImpl& buffer, const c10::TensorImpl& other) {
+  using dlx::libtorch::addresses_of;
   return storage_of(other) != nullptr &&
          addresses_of(*storage_of(buffer)).meet(addresses_of(*storage_of(other))) &&
          share_a_byte(buffer, other);
@@ -106,7 +106,7 @@ bool read_shape(PyObject* value, c10::SmallVectorImpl<int64_t>& shape) {
     if (!read_int(PySequence_Fast_GET_ITEM(value, at), size) || size < 0) return false;
     shape.push_back(size);
   }
-  return has_strides(shape);
+  return dlx::has_strides({shape.data(), shape.size()});
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ std::optional<c10::ScalarType> as_dtype(PyObject* value);
 
 class Output {
  public:
-  // From outputs.py's Output.
+  // From an OutputSpec.
   explicit Output(const Reader& description);
 
   // `values` are the operator's arguments. An output with a declared shape takes the one at

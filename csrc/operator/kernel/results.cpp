@@ -1,6 +1,7 @@
 #include "results.h"
 
 #include <c10/util/SmallVector.h>
+#include <dlx/libtorch/torch_rules.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -10,7 +11,7 @@ namespace {
 
 namespace py = dlx::python;
 
-struct Span : Addresses {
+struct Span : dlx::Addresses {
   bool is_result;
 };
 
@@ -27,7 +28,8 @@ DLX_INLINE void add_spans(c10::StorageImpl& storage, Aliases rule, bool is_resul
     const auto identity = reinterpret_cast<uintptr_t>(&storage);
     spans.push_back({{identity, identity + 1}, is_result});
   }
-  if (has_address && !(is_shared && is_result)) spans.push_back({addresses_of(storage), is_result});
+  if (has_address && !(is_shared && is_result))
+    spans.push_back({dlx::libtorch::addresses_of(storage), is_result});
 }
 
 // `value` is `result`, or an item of it.

@@ -10,19 +10,6 @@
 
 namespace torch_dlpack_ext::op {
 
-// From a first byte to the end of the last.
-struct Addresses {
-  uintptr_t begin;
-  uintptr_t end;
-
-  DLX_INLINE bool meet(Addresses other) const { return begin < other.end && other.begin < end; }
-};
-
-DLX_INLINE Addresses addresses_of(c10::StorageImpl& storage) {
-  const auto begin = reinterpret_cast<uintptr_t>(memory_of(storage).get());
-  return {begin, begin + storage.nbytes()};
-}
-
 // The result as the dispatcher would return it. Throws where the kernel's rules refuse it.
 // `values` are the operator's arguments.
 DLX_NOINLINE dlx::python::Ref finish_result(const Kernel& kernel, const Signature& signature,

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <dlx/abi.h>
+#include <dlx/core/abi.h>
 
 namespace torch_dlpack_ext::op::ffi {
 

@@ -6,8 +6,8 @@
 
 #include <dlx/python/lifetime.h>
 
-#include "../../torch/current_stream.h"
-#include "../../torch/torch_table.h"
+#include "../../table/torch/current_stream.h"
+#include "../../table/torch/torch_table.h"
 #include "ffi_tensor.h"
 
 namespace torch_dlpack_ext::op {

@@ -14,7 +14,7 @@ namespace torch_dlpack_ext::op {
 
 class TvmFunction {
  public:
-  // From tvm.py's Function.
+  // From a TvmFunctionSpec.
   explicit TvmFunction(const Reader& description);
 
   // The values are normalised, and their tensors are on the CUDA device `gpu`, or on the CPU if

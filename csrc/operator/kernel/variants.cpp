@@ -1,7 +1,6 @@
 #include "variants.h"
 
 #include "outputs.h"
-#include "shapes.h"
 
 namespace torch_dlpack_ext::op {
 namespace {
@@ -40,10 +39,12 @@ DLX_INLINE int64_t Variants::number_of(PyObject* value) const {
   return number != nullptr ? as_int64(number) : kNewText;
 }
 
-Variants::Variants(const Reader& description)
+Variants::Variants(const Reader& description, Shapes& shapes)
     : texts_(description.keep(dlx::python::checked(PyDict_New()))) {
   description.for_each("key", [&](const Reader& part) {
-    parts_.push_back({static_cast<Source>(part.number("source")), part.number("at")});
+    const auto source = static_cast<Source>(part.number("source"));
+    parts_.push_back({source, source == Source::kSize ? shapes.number_of(part.text("name"))
+                                                      : part.number("at")});
   });
   if (parts_.size() > kMostParts) {
     dlx::fail(dlx::ErrorKind::kValue, "a key has at most ", kMostParts, " parts");

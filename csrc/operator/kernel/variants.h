@@ -3,14 +3,13 @@
 
 #include "../dispatcher_internals.h"
 
-#include <dlx/shape.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <vector>
 
 #include "../reader.h"
+#include "shapes.h"
 #include "tvm_ffi_call.h"
 
 namespace torch_dlpack_ext::op {
@@ -25,8 +24,8 @@ struct Callee {
 
 class Variants {
  public:
-  // From own_kernel.py's OwnKernel.
-  explicit Variants(const Reader& description);
+  // From a KernelSpec.
+  Variants(const Reader& description, Shapes& shapes);
 
   // `values` are the operator's arguments. NULL where their key has not been loaded.
   const Callee* find(PyObject* const* values, const dlx::NamedSizes& sizes) const;

@@ -164,33 +164,32 @@ DLX_INLINE bool BoxedCall::push(const Parameter& parameter, const c10::Argument&
 
 Decision BoxedCall::decide(const Given& given) {
   if (DLX_UNLIKELY(!route_.is_alive->load(std::memory_order_relaxed))) {
-    return {Way::kRegistered, Decision::kStale};
+    return {RouteKind::kRegistered, Decision::kStale};
   }
   // A Python kernel that has come since may get the direct route.
   if (DLX_UNLIKELY(!route_.cpu.watched.has_same_backend() ||
                    !route_.cuda.watched.has_same_backend()))
-    return {Way::kRegistered, Decision::kStale};
+    return {RouteKind::kRegistered, Decision::kStale};
   const std::vector<Parameter>& parameters = route_.signature.parameters;
   const std::vector<c10::Argument>& arguments = route_.schema.arguments();
   PyObject* values[kMostParameters];
-  if (!route_.signature.place(given, values)) return {Way::kRegistered, Decision::kUnbound};
+  if (!route_.signature.place(given, values)) return {RouteKind::kRegistered, Decision::kUnbound};
   if (DLX_UNLIKELY(at::impl::torch_function_mode_enabled()))
-    return {Way::kRegistered, "function mode"};
-  if (DLX_UNLIKELY(compat::skips_torch_function(0))) return {Way::kRegistered, "redispatch"};
-  if (DLX_UNLIKELY(calls_.depth >= CallStack::kMostNested)) return {Way::kRegistered, "depth"};
+    return {RouteKind::kRegistered, "function mode"};
+  if (DLX_UNLIKELY(compat::skips_torch_function(0))) return {RouteKind::kRegistered, "redispatch"};
+  if (DLX_UNLIKELY(nested_.is_deep())) return {RouteKind::kRegistered, "depth"};
   stack_.reserve(parameters.size());
   for (size_t at = 0; at < parameters.size(); ++at) {
     if (values[at] == nullptr) {
       stack_.push_back(*arguments[at].default_value());  // NOLINT(*-optional-access): see place()
     } else if (DLX_UNLIKELY(!push(parameters[at], arguments[at], values[at]))) {
-      return {Way::kRegistered, reason_, static_cast<int>(at)};
+      return {RouteKind::kRegistered, reason_, static_cast<int>(at)};
     }
   }
-  return {Way::kBoxed};
+  return {RouteKind::kBoxed};
 }
 
 py::Ref BoxedCall::run() {
-  const Assigned nested(calls_.depth, calls_.depth + 1);
   PyThreadState* const thread = PyEval_SaveThread();
   std::exception_ptr error = error_of([&] { route_.handle.callBoxed(stack_); });
   error_of([&] { PyEval_RestoreThread(thread); });

@@ -34,7 +34,7 @@ class BoxedCall {
   bool push_item(const ValueType& type, PyObject* value, Items& items);
 
   const Route& route_;
-  CallStack& calls_ = CallStack::of_this_thread();
+  const NestedCall nested_;
   // Torch holds this for the whole call, so it also applies to what a dispatch mode returns.
   torch::jit::ToIValueAllowNumbersAsTensors numbers_;
   torch::jit::Stack stack_;

@@ -15,18 +15,35 @@ namespace torch_dlpack_ext::op {
 
 struct Call;
 
-// The calls that are running on one thread, since a kernel may call an operator.
-struct CallStack {
-  // Deeper calls take the registered route, whose frames count towards Python's recursion limit.
+// Counts one more call on this thread for as long as it lives, since a kernel may call an operator.
+// Every way into a kernel starts with one.
+class NestedCall {
+ public:
+  DLX_INLINE NestedCall() noexcept { ++thread_.depth; }
+  NestedCall(const NestedCall&) = delete;
+  NestedCall& operator=(const NestedCall&) = delete;
+  DLX_INLINE ~NestedCall() { --thread_.depth; }
+
+  // Such a call takes the registered route, whose frames count towards Python's recursion limit.
+  DLX_INLINE bool is_deep() const noexcept { return thread_.depth > kMostNested; }
+
+  // The call that waits between the start of an autograd.Function and its forward.
+  DLX_INLINE static Call*& awaiting_forward() noexcept { return of_this_thread().awaiting_forward; }
+
+ private:
   static constexpr int kMostNested = 32;
 
-  DLX_INLINE static CallStack& of_this_thread() noexcept {
-    static thread_local CallStack stack;
-    return stack;
+  struct Thread {
+    int depth;
+    Call* awaiting_forward;
+  };
+
+  DLX_INLINE static Thread& of_this_thread() noexcept {
+    static thread_local Thread thread;
+    return thread;
   }
 
-  int depth;
-  Call* awaiting_forward;  // between the start of an autograd.Function and its forward
+  Thread& thread_ = of_this_thread();
 };
 
 // NOLINTNEXTLINE(*-member-init): clearing `values` would cost more than the rest of a call
@@ -42,7 +59,7 @@ struct Call {
 
   const Route& route;
   const LocalKeys thread;
-  CallStack& stack = CallStack::of_this_thread();
+  const NestedCall nested;
   const Lane* lane = nullptr;
   c10::DispatchKeySet active;  // the keys that the dispatcher would visit
   int gpu = -1;                // the index of the tensors' CUDA device; -1 on the CPU

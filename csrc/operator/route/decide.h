@@ -13,13 +13,13 @@
 #include <cstdint>
 #include <utility>
 
-#include "../../torch/describe.h"
+#include "../../table/torch/describe.h"
 #include "../torch_names.h"
 #include "call_state.h"
 
 namespace torch_dlpack_ext::op {
 
-enum class Way : uint8_t { kDirect, kGradient, kBoxed, kRegistered };
+enum class RouteKind : uint8_t { kDirect, kGradient, kBoxed, kRegistered };
 
 struct Decision {
   // The route no longer shows the dispatcher's state. After Route::renew, ask again.
@@ -29,7 +29,7 @@ struct Decision {
   // The tensors' backend has no Python kernel, so BoxedCall decides.
   static constexpr char kNoPythonKernel[] = "no Python kernel";
 
-  Way route;
+  RouteKind kind;
   const char* reason = nullptr;
   int argument = -1;  // the parameter that the reason is about
 };
@@ -57,8 +57,9 @@ class Decider {
     call_.active = {c10::DispatchKeySet::RAW, (keys_ | compat::bits_of(local_.included_)) &
                                                   ~compat::bits_of(local_.excluded_)};
     if (const char* reason = lane_obstacle()) return decline(reason);
-    const Decision decision = has_autograd_state_ ? decide_gradient() : Decision{Way::kDirect};
-    if (decision.route == Way::kRegistered) return decision;
+    const Decision decision =
+        has_autograd_state_ ? decide_gradient() : Decision{RouteKind::kDirect};
+    if (decision.kind == RouteKind::kRegistered) return decision;
     if (signature.has_defaults) call_.defaulted = signature.find_defaulted(call_.values);
     if (auto observers = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
         DLX_UNLIKELY(observers.has_value())) {
@@ -75,7 +76,7 @@ class Decider {
   static constexpr c10::DispatchKeySet kCuda{c10::DispatchKey::CUDA};
 
   DLX_INLINE static Decision decline(const char* reason, int argument = -1) {
-    return {Way::kRegistered, reason, argument};
+    return {RouteKind::kRegistered, reason, argument};
   }
 
   // The bits of `keys` that `known` lacks. DispatchKeySet's own subtraction keeps the backends.
@@ -100,7 +101,7 @@ class Decider {
     // Guard "Dynamo"
     if (DLX_UNLIKELY(is_frame_evaluation_hooked())) return "Dynamo";
     // Guard "depth"
-    if (DLX_UNLIKELY(call_.stack.depth >= CallStack::kMostNested)) return "depth";
+    if (DLX_UNLIKELY(call_.nested.is_deep())) return "depth";
     return nullptr;
   }
 
@@ -173,17 +174,17 @@ class Decider {
 
   DLX_INLINE Decision decide_gradient() const {
     if (!call_.passes_autograd() || call_.lane->rules.passes_gradients_through) {
-      return {Way::kDirect};
+      return {RouteKind::kDirect};
     }
     // Guard "tangent"
     if (const int dual = DLX_UNLIKELY(is_in_dual_level()) ? find_tangent() : -1; dual >= 0)
       return decline("tangent", dual);
     // Guard "gradient"
     if (needs_gradient_ >= 0 && c10::GradMode::is_enabled()) {
-      return {call_.lane->recorder ? Way::kGradient : Way::kRegistered, "gradient",
+      return {call_.lane->recorder ? RouteKind::kGradient : RouteKind::kRegistered, "gradient",
               needs_gradient_};
     }
-    return {Way::kDirect};
+    return {RouteKind::kDirect};
   }
 
   DLX_NOINLINE int find_tangent() const {

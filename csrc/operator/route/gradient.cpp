@@ -64,7 +64,7 @@ c10::ArrayRef<PyObject*> items_of(PyObject* tuple) {
 }
 
 Call& take_awaiting_call() {
-  Call* call = std::exchange(CallStack::of_this_thread().awaiting_forward, nullptr);
+  Call* call = std::exchange(NestedCall::awaiting_forward(), nullptr);
   if (call == nullptr) {
     dlx::fail(dlx::ErrorKind::kRuntime,
               "only the operator may run this forward; call the operator");
@@ -190,7 +190,7 @@ py::Ref run_with_gradient(Call& call) {
     is_native =
         is_native && is_plain_write(call.values[at], contains<size_t>(signature.recorded, at));
   }
-  const Assigned awaiting(call.stack.awaiting_forward, &call);
+  const Assigned awaiting(NestedCall::awaiting_forward(), &call);
   if (!is_native) {
     return py::checked(PyObject_CallFunctionObjArgs(recorder.record, inputs.get(),
                                                     keyword_arguments(call).get(), nullptr));

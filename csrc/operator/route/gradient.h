@@ -1,8 +1,8 @@
 // The gradient route: a native forward under torch's own node for Python functions.
 //
-// The call waits in its thread's CallStack while autograd.Function.apply makes the node, and the
-// forward takes it from there. So the Function needs no argument of ours, which every backward
-// would have to hide again.
+// The call waits in NestedCall::awaiting_forward() while autograd.Function.apply makes the node,
+// and the forward takes it from there. So the Function needs no argument of ours, which every
+// backward would have to hide again.
 #pragma once
 
 #include "../dispatcher_internals.h"

@@ -1,4 +1,4 @@
-// All that a call of one operator needs, read once from spec.py's description.
+// All that a call of one operator needs, read once from a RouteSpec.
 //
 // A Route never changes. When the dispatcher's entries do, the Python half makes another, and calls
 // that are running keep the old one alive. All here needs the GIL.
@@ -16,7 +16,7 @@
 
 namespace torch_dlpack_ext::op {
 
-// What the operator's registrations do around its kernel. spec.py's Rules explains each.
+// What the operator's registrations do around its kernel. rules.py explains each.
 struct Rules {
   explicit Rules(const Reader& description);
 
@@ -30,7 +30,7 @@ struct Rules {
   bool hides_inner_writes;
 };
 
-// From gradient.py's Recorder.
+// From a RecorderSpec.
 struct Recorder {
   explicit Recorder(const Reader& description);
 

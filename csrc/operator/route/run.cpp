@@ -66,7 +66,7 @@ DLX_INLINE py::Ref run_kernel(Call& call) {
 }
 
 // Records the event that the dispatcher would, and steps out of the modes that it would.
-DLX_NOINLINE py::Ref run_in_surroundings(Call& call, Way way) {
+DLX_NOINLINE py::Ref run_in_surroundings(Call& call, RouteKind kind) {
   std::optional<WithoutFunctionModes> outside;
   if (call.has_device_modes) outside.emplace();
   std::vector<c10::IValue> inputs;
@@ -84,16 +84,15 @@ DLX_NOINLINE py::Ref run_in_surroundings(Call& call, Way way) {
                   may_make_node ? static_cast<int64_t>(at::sequence_number::peek()) : -1);
   }
   if (call.defaulted != 0) fill_defaults(call);
-  return way == Way::kGradient ? run_with_gradient(call) : run_kernel_of(call);
+  return kind == RouteKind::kGradient ? run_with_gradient(call) : run_kernel_of(call);
 }
 
 }  // namespace
 
-DLX_INLINE py::Ref run(Call& call, Way way) {
-  const Assigned nested(call.stack.depth, call.stack.depth + 1);
-  if (DLX_UNLIKELY(call.has_device_modes || call.observers)) return run_in_surroundings(call, way);
+DLX_INLINE py::Ref run(Call& call, RouteKind kind) {
+  if (DLX_UNLIKELY(call.has_device_modes || call.observers)) return run_in_surroundings(call, kind);
   if (call.defaulted != 0) fill_defaults(call);
-  return DLX_UNLIKELY(way == Way::kGradient) ? run_with_gradient(call) : run_kernel(call);
+  return DLX_UNLIKELY(kind == RouteKind::kGradient) ? run_with_gradient(call) : run_kernel(call);
 }
 
 py::Ref run_kernel_of(Call& call) { return run_kernel(call); }

@@ -8,8 +8,8 @@
 
 namespace torch_dlpack_ext::op {
 
-// `way` is not kRegistered. Needs the GIL.
-dlx::python::Ref run(Call& call, Way way);
+// `kind` is not kRegistered. Needs the GIL.
+dlx::python::Ref run(Call& call, RouteKind kind);
 
 // The part of it that lies below autograd.
 DLX_NOINLINE dlx::python::Ref run_kernel_of(Call& call);

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..routes.spec import CUSTOM_OP_RULES
+from ..rules import CUSTOM_OP_RULES
 from ..schema.signature import Signature, can_have_gradient, tensors_in
 from ..torch_internals import names
 from . import transforms

@@ -30,6 +30,7 @@ class _Step:
 
     run: Callable[[], Any]
     setup: Callable[..., Any] | None
+    keep: Callable[..., torch.Tensor]
     values: list[Any]
     inputs: Lengths
     mutation: mutation.Mutation
@@ -100,7 +101,8 @@ class Recorder:
         with names().without_overrides():
             written = mutation.Mutation(signature, values, self.state[BACKWARD_KEY] is not None)
         setup = self.state[SETUP_KEY] and transforms.with_history_outside(self.state[SETUP_KEY])
-        step = _Step(transforms.for_the_next_level(run), setup, values, inputs, written)
+        run, keep = transforms.for_the_next_level(run), transforms.for_the_next_level(saved.alias)
+        step = _Step(run, setup, keep, values, inputs, written)
         outputs = transforms.apply_at_this_level(self._general, *flat, step)
         first_written = len(outputs) - len(written.targets)
         with names().without_overrides():
@@ -117,8 +119,8 @@ class Recorder:
                 args, kwargs = signature.split(step.values)
                 keywords = {"keyword_only_inputs": kwargs} if kwargs else {}
                 step.setup(ctx=context, inputs=args, output=step.result, **keywords)
-        if signature.mutated:
-            self.check_saved(context, step.values, step.result)
+        if signature.mutated or (step.setup and names().is_transforming()):
+            self.check_saved(context, step.values, step.result, step.keep)
         results = () if signature.returned else signature.as_tuple(step.result)
         flat, step.result_lengths = flatten(results, self._result_lists)
         context._lengths = step.inputs, step.result_lengths + step.mutation.lengths
@@ -143,7 +145,13 @@ class Recorder:
         defaulted = [None] * (self._signature.positional - len(inputs))
         given = [*regroup(tangents, inputs), *defaulted]
         result = transforms.run_jvp(self.state[JVP_KEY], context, given)
-        return tuple(self._spread(() if result is None and not outputs else result, outputs, "jvp"))
+        flat = self._spread(() if result is None and not outputs else result, outputs, "jvp")
+        if self._signature.returns_a_view:
+            return tuple(flat)
+        # A later write to a result also goes to its tangent, and a formula may return its
+        # argument, a saved tensor or one tensor twice.
+        with names().set_forward_mode(names().is_transforming()):
+            return tuple(it.clone() if isinstance(it, torch.Tensor) else it for it in flat)
 
     def _spread(self, result: Any, lengths: Lengths, formula: str) -> list[Any]:
         """A formula's result as one value for each tensor, also those in lists."""

@@ -19,16 +19,17 @@ class SavedWithoutHistory(torch.autograd.Function):
     """Ties a saved tensor to the operator's inputs, so that a second derivative must come here."""
 
     @staticmethod
-    def forward(context: Any, name: str, saved: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    def forward(context: Any, name: str, keep: Any, saved: torch.Tensor, *_: Any) -> Any:
         context.operator_name = name
-        return saved.detach()
+        return keep(saved=saved)
 
     @staticmethod
     def backward(context: Any, *_: Any) -> NoReturn:
         raise RuntimeError(
             f"a second derivative of {context.operator_name} would be wrong, because its "
             "setup_context saved a tensor that is no argument or result, and so has no history; "
-            "to save the new values of y, call ctx.mark_dirty(y) and ctx.save_for_backward(y)"
+            "save only those, and for the new values of a mutated y call ctx.mark_dirty(y) and "
+            "ctx.save_for_backward(y)"
         )
 
 
@@ -56,17 +57,23 @@ def _refuse_overwritten(signature: Signature, context: Any, values: Sequence[Any
             )
 
 
-def check_saved(signature: Signature, context: Any, values: Sequence[Any], result: Any) -> None:
-    """Runs inside the node's forward, after setup_context."""
+def alias(saved: torch.Tensor) -> torch.Tensor:
+    return saved.view_as(saved) if names().is_transforming() else saved.detach()
+
+
+def check_saved(
+    signature: Signature, context: Any, values: Sequence[Any], result: Any, keep: Any = alias
+) -> None:
+    """Runs inside the node's forward, after setup_context. `keep` serves the outer transforms."""
 
     def tied(each: Any) -> Any:
         is_foreign = isinstance(each, torch.Tensor) and id(each) not in known
         if not is_foreign or torch_internals.is_traced(each):
             return each
-        if not can_have_gradient(each):
+        if not (inputs and can_have_gradient(each)):
             return each
         with torch.enable_grad():
-            return apply_at_this_level(SavedWithoutHistory, signature.name, each, *inputs)
+            return apply_at_this_level(SavedWithoutHistory, signature.name, keep, each, *inputs)
 
     with names().without_overrides():
         _refuse_overwritten(signature, context, values)

@@ -100,19 +100,12 @@ class _ContextOfPrimals:
         return map_kept(_primal, getattr(self._context, name))
 
 
-def _own_memory(value: Any) -> Any:
-    return value.clone() if isinstance(value, torch.Tensor) else value
-
-
 def run_jvp(formula: Callable[..., Any], context: Any, tangents: Iterable[Any]) -> Any:
     """Torch turns forward mode off here, so that jvp(jvp(...)) of a Function is silently zero.
 
     We turn it on for the other levels, and keep this level's tangents from the formula instead.
-    Each result is copied, since a later write to the operator's result also goes to its tangent,
-    and a formula may return its argument, a saved tensor or one tensor twice.
     """
     if not names().is_transforming():
-        return map_kept(_own_memory, formula(context, *tangents))
+        return formula(context, *tangents)
     with names().set_forward_mode(True):
-        result = formula(_ContextOfPrimals(context), *tangents)
-        return map_kept(_own_memory, map_kept(_primal, result))
+        return map_kept(_primal, formula(_ContextOfPrimals(context), *tangents))

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
+from .. import compiler_internals
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype)
 # A fake may call helpers, whose own helpers are followed only so far.
@@ -64,4 +64,4 @@ def declare(name: str, read: Callable[[], object]) -> None:
 
 def publish() -> None:
     """The key covers all operators: one that only a backward calls is not traced after a hit."""
-    torch_internals.add_to_inductors_cache_keys(_digest())
+    compiler_internals.add_to_inductors_cache_keys(_digest())

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 
 from _torch_dlpack_ext.fingerprint import torch_release
 
-from .. import torch_internals
+from .. import compiler_internals, torch_internals
 from ..autograd.lists import map_kept
 from ..native import hidden_from_dynamo
 from ..routes.attach import find_overload
@@ -43,9 +44,9 @@ def _take(numbers: Iterator[Any], count: int) -> list[Any]:
 
 def _describe(view: torch.Tensor, base: torch.Tensor) -> list[Any]:
     """The offset counts from the base, since Inductor does not know where an input starts."""
-    view, base = map(torch_internals.traced_value_of, (view, base))
+    view, base = map(compiler_internals.traced_value_of, (view, base))
     offset = view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize
-    offset = torch_internals.from_its_symbols(offset)
+    offset = compiler_internals.from_its_symbols(offset)
     return [_DTYPES.index(view.dtype), offset, view.ndim, *view.shape, *view.stride()]
 
 
@@ -92,26 +93,33 @@ class CompiledViews:
             at for at in range(len(signature.parameters)) if at not in signature.mutated
         ]
         self._results = [at for at in range(len(signature.results)) if at not in signature.returned]
+        has_lists = any(signature.parameters[at].type.is_list for at in signature.mutated)
+        self._slots = 0 if has_lists else len(signature.mutated)
         self.helper: Any = None
-        inductor.mutating[signature.name] = signature
+        inductor.mutating[str(torch_internals.schema_of(self._overload))] = signature
         # Torch cannot compile an operator that mutates and has other results than tensors.
         if signature.returns_a_view or any(signature.results[i] != TENSOR for i in self._results):
             return
         if torch_release() < (2, 5):
             return  # it has no hook for us, and needs none, since it copies each mutated view
-        if len(self._others) + 3 <= MOST_PARAMETERS:
+        if len(signature.parameters) + 2 <= MOST_PARAMETERS:
             self._define_helper(parameter_texts(schema), library)
-        torch_internals.intercept_functionalization(self._overload, self._functionalize, library)
+        compiler_internals.intercept_functionalization(self._overload, self._functionalize, library)
 
     def _define_helper(self, texts: list[str], library: Any) -> None:
         namespace, _, own = self._signature.name.partition("::")
-        name = f"{own.replace('.', '_')}_on_views"
-        others = "".join(f", {texts[at].partition('=')[0]}" for at in self._others)
+        name = re.sub(r"(?=\.)|$", "_on_views", own, count=1)
+        # There are no more bases than mutated tensors. torch.cond takes no list of them, and no None.
+        bases = [f"Tensor(base{at}!) written_base{at}" for at in range(self._slots)]
+        parameters = [
+            *(bases or ["Tensor(bases!)[] written_bases"]),
+            f"SymInt[] written_views, int {inductor.ALIASES}",
+            *(texts[at].partition("=")[0] for at in self._others),
+        ]
         results = ", ".join(["Tensor"] * len(self._results))
         tags = [tag for tag in self._overload.tags if tag.name in _KEPT_TAGS]
         library.define(
-            f"{name}(Tensor(written!)[] written_bases, SymInt[] written_views, "
-            f"bool {inductor.MAY_ALIAS}{others}) -> ({results})",
+            f"{name}({', '.join(parameters)}) -> ({results})",
             tags=[*tags, torch.Tag.flexible_layout],
         )
         library.impl(name, hidden_from_dynamo(self._run), "CompositeExplicitAutograd")
@@ -120,7 +128,7 @@ class CompiledViews:
         torch.library.register_fake(f"{namespace}::{name}", self._run, lib=library)
         self.helper = find_overload(f"{namespace}::{name}")
         schema = torch_internals.schema_of(self.helper)
-        inductor.mutating[self.helper.name()] = Signature(self.helper.name(), schema, {})
+        inductor.mutating[str(schema)] = Signature(self.helper.name(), schema, {})
 
     def _call(self, values: Sequence[Any]) -> list[Any]:
         """Returns the results that are no arguments."""
@@ -128,8 +136,10 @@ class CompiledViews:
         results = self._signature.as_tuple(self._overload(*args, **kwargs))
         return [results[at] for at in self._results]
 
-    def _run(self, given: list[torch.Tensor], views: list[Any], _: bool, *others: Any) -> Any:
+    def _run(self, *arguments: Any) -> Any:
         """The helper's kernel, and its fake."""
+        count = self._slots or 1
+        given, (views, _, *others) = tensors_in(*arguments[:count]), arguments[count:]
         numbers = iter(views)
         bases, *values = map_kept(functools.partial(_as_traced, numbers), [given, *others])
 
@@ -149,8 +159,9 @@ class CompiledViews:
 
     def _call_helper(self, values: list[Any], roots: dict[int, Any]) -> Sequence[Any]:
         bases = {id(root): root for root in roots.values()}
-        others = [values[at] for at in self._others]
-        tensors = [*map(torch_internals.traced_value_of, bases.values()), *tensors_in(*others)]
+        first, others = next(iter(bases.values())), [values[at] for at in self._others]
+        written = [*bases.values(), *(first.new_empty(1) for _ in range(len(bases), self._slots))]
+        tensors = [*map(compiler_internals.traced_value_of, written), *tensors_in(*others)]
         views = [stride for tensor in filter(_is_dense, tensors) for stride in tensor.stride()]
         for at in self._signature.mutated:
             is_list = isinstance(values[at], list | tuple)
@@ -161,7 +172,8 @@ class CompiledViews:
                 else:
                     base = roots[id(view)]
                     views += [[*bases].index(id(base)), *_describe(view, base)]
-        result = self.helper([*bases.values()], views, self._reads_what_it_writes(values), *others)
+        slots = written if self._slots else [written]
+        result = self.helper(*slots, views, self._aliases_among(values), *others)
         return (result,) if len(self._results) == 1 else result or ()
 
     def _call_on_copies(self, values: list[Any], views: list[torch.Tensor]) -> Sequence[Any]:
@@ -175,17 +187,18 @@ class CompiledViews:
         return tensors_in(*(values[at] for at in self._signature.mutated))
 
     def _has_helper(self) -> bool:
-        return self.helper is not None and torch_internals.is_being_compiled()
+        return self.helper is not None and compiler_internals.is_being_compiled()
 
-    def _reads_what_it_writes(self, values: list[Any]) -> bool:
-        read = storages_of(*(values[at] for at in self._others))
-        return not set(read).isdisjoint(storages_of(self._written(values)))
+    def _aliases_among(self, values: list[Any]) -> int:
+        written = set(storages_of(self._written(values)))
+        are_apart = (written.isdisjoint(storages_of(values[at])) for at in reversed(self._others))
+        return sum(1 << bit for bit, is_apart in enumerate(are_apart) if not is_apart)
 
     def _write(self, mode: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Traces a call. An exported graph gets no helper, since a C++ program would lack it."""
         signature, values = self._signature, self._signature.bind(args, kwargs)
         written = self._written(values)
-        roots = {id(each): torch_internals.root_of(each, mode) for each in written}
+        roots = {id(each): compiler_internals.root_of(each, mode) for each in written}
         has_roots = all(root is not None for root in roots.values())
         if has_roots and self._has_helper():
             results = [*self._call_helper(values, roots)]
@@ -202,11 +215,11 @@ class CompiledViews:
         values = self._signature.bind(args, kwargs)
         written: list[Any] = self._written(values)
         # Only the helper can tell Inductor that an alias is the program's own.
-        needs_flag = self._has_helper() and self._reads_what_it_writes(values)
+        needs_flag = self._has_helper() and self._aliases_among(values)
         # A subclass such as DTensor first takes the call, and makes another with its inner tensors.
         if (
             any(map(torch_internals.overrides_dispatch, tensors_in(*values)))
-            or not all(map(torch_internals.is_functional, written))
+            or not all(map(compiler_internals.is_functional, written))
             or (all(each.is_base_tensor() for each in written) and not needs_flag)
         ):
             return as_torch_does()

@@ -11,20 +11,18 @@ import torch
 
 from .. import torch_internals
 from ..autograd.dispatcher_kernels import AutogradKernel, VersionKernel
-from ..autograd.gradient import Recorder
 from ..autograd.no_formula import traceable_refusal
 from ..native import hidden_from_dynamo, lock, native
 from ..routes.attach import Attachment, find_overload
-from ..routes.spec import CUSTOM_OP_RULES
+from ..rules import CUSTOM_OP_RULES
 from ..schema.declaration import Declaration
 from ..schema.signature import Signature
 from ..torch_internals import names
-from . import inductor, introspection, registry
+from . import inductor, registry
 from .compiled_views import CompiledViews
 from .kernel_set import KernelSet
 from .level import Level
 from .operator import AutocastRules, CustomOp, KernelSwitch
-from .out_overload import OutOverload
 
 Function = Callable[..., Any]
 # Bound now, since a program may put our function in its place.
@@ -41,29 +39,10 @@ def _class_for(torch_class: type, level: Level) -> type[CustomOp]:
     return type("CustomOp", (*bases, CustomOp, torch_class), {"__module__": CustomOp.__module__})
 
 
-def _replace(old: CustomOp, new: CustomOp, definition: Any) -> None:
-    """Torch keeps a replaced definition for ever, so all of one name share a single dict.
-
-    That frees what the old one held, and sends its later calls and traces to the new one.
-    """
-    for attachment in old._kernels.attachments:
-        attachment.detach()
-    old._recorder.keep_only_backward()
-    torch_internals.forget(old)
-    if old._buffers:
-        vars(old._out).clear()  # torch keeps a deleted operator's Python kernels too
-    shared, fresh = vars(old), vars(new)
-    shared.update(fresh)
-    for stale in shared.keys() - fresh.keys():
-        del shared[stale]
-    new.__dict__ = definition.__dict__ = shared
-
-
 def _add_own_kernels(operator: CustomOp, caller: FrameType) -> None:
     signature, overload = operator._declaration.signature, operator._overload
     names().definitions[signature.name] = operator
     traceable_refusal()  # a backward from Inductor's disk cache may call it
-    operator._recorder = Recorder(signature, vars(operator))
     kernels: dict[str, Any] = {"Autograd": AutogradKernel(overload, signature, operator._recorder)}
     has_default = any(signature.parameters[at].has_default for at in signature.mutated)
     if has_default and CUSTOM_OP_RULES.hides_inner_writes and not signature.returns_a_view:
@@ -76,14 +55,6 @@ def _add_own_kernels(operator: CustomOp, caller: FrameType) -> None:
     fake.source = f"{caller.f_code.co_filename}:{caller.f_lineno}"
     fake.func = inductor.preparing(signature, fake.func)
     operator._declare()
-
-
-def _add_out_overload(operator: CustomOp) -> list[Signature]:
-    out = OutOverload(operator._declaration, operator._kernels)
-    if operator._level >= Level.OWN_KERNELS:
-        out.register()
-    operator._out, operator._out_overload = out, out.overload
-    return out.signatures
 
 
 def _attach(operator: CustomOp, signature: Signature) -> Attachment:
@@ -122,21 +93,16 @@ def define(
             **options,
         )
         torch_class: type = type(kernels.definition)
-        operator = _class_for(torch_class, level)(kernels.definition)
-        operator._declaration, operator._kernels, operator._level = declaration, kernels, level
-        operator._overload, operator._buffers = find_overload(name), (*declaration.outputs.given,)
-        operator._defining_module = registry.defining_module(caller)
-        vars(operator).update(introspection.attributes_for(function, declaration))
+        old, module = registry.defined.get(name), registry.defining_module(caller)
+        operator = _class_for(torch_class, level)(kernels, module, old)
         if level >= Level.OWN_KERNELS:
-            if (old := registry.defined.get(name)) and old._level >= Level.OWN_KERNELS:
-                _replace(old, operator, kernels.definition)
             _add_own_kernels(operator, caller)
         registry.defined[name] = operator
         kernels.register(device_types, kernels.first)
         # Torch's own fake for an operator without results would not check the shapes.
         if operator._buffers or (declaration.shapes and not declaration.signature.results):
             operator.register_fake(declaration.outputs.fake)
-        others = _add_out_overload(operator) if operator._buffers else []
+        others = operator._out.signatures if operator._buffers else []
         if level >= Level.DIRECT:
             kernels.attachments += [
                 _attach(operator, it) for it in (declaration.signature, *others)

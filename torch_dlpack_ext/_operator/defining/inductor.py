@@ -15,15 +15,15 @@ import torch
 
 from _torch_dlpack_ext.fingerprint import torch_release
 
-from .. import torch_internals
+from .. import compiler_internals, torch_internals
 from ..schema.signature import Signature
 from ..torch_internals import is_known
 from . import cache_key
 
-MAY_ALIAS = "written_may_alias"
-"""A helper's parameter: whether the program itself reads from a tensor that it writes to."""
+ALIASES = "written_aliases"
+"""A helper's parameter, with a bit for each input that the program lets alias, the last first."""
 mutating: dict[str, Signature] = {}
-"""Our operators that mutate, and their helpers, by their names."""
+"""Our operators that mutate, and their helpers, by their schemas."""
 
 _BASES = "_all_bases"  # where a functional call has what it mutates, from torch 2.6
 _ENUMERATIONS = ("ScalarType", "Layout", "MemoryFormat")
@@ -31,7 +31,7 @@ _ENUMERATIONS = ("ScalarType", "Layout", "MemoryFormat")
 
 def _signature_of(target: Any) -> Signature | None:
     is_overload = isinstance(target, torch_internals.names().overload_type)
-    return mutating.get(target.name()) if is_overload else None
+    return mutating.get(str(torch_internals.schema_of(target))) if is_overload else None
 
 
 def _for_each(function: Callable[[Any], Any], value: Any) -> Any:
@@ -41,14 +41,19 @@ def _for_each(function: Callable[[Any], Any], value: Any) -> Any:
     return None if value is None else function(value)
 
 
-def _source_of(node: Any) -> Any:
-    """The node whose memory this one is a view of, or else itself."""
+def _chain_of(node: Any) -> list[Any]:
+    """The node, then each that it is a view of. The last one owns the memory."""
     maker = node.args[0] if node.target is operator.getitem else node
-    return _source_of(maker.args[0]) if getattr(maker.target, "is_view", False) else node
+    return [node, *_chain_of(maker.args[0])] if getattr(maker.target, "is_view", False) else [node]
+
+
+def _is_seen_elsewhere(node: Any) -> bool:
+    readers = [it for it in node.users if not isinstance(it.meta.get("val"), torch.SymInt)]
+    return node.op != "call_function" or len(readers) > 1
 
 
 def _restore_clones(call: Any, signature: Signature) -> None:
-    sources = set()
+    owners = set()
 
     def clone(node: Any) -> Any:
         with call.graph.inserting_before(call), node.meta["val"].fake_mode:
@@ -57,33 +62,36 @@ def _restore_clones(call: Any, signature: Signature) -> None:
         return copy
 
     def as_written(node: Any) -> Any:
-        sources.add(written := node if _source_of(node) is node else clone(node))
+        # It was traced as no view, but a matrix product ends in one of its own.
+        written = clone(node) if any(map(_is_seen_elsewhere, _chain_of(node)[1:])) else node
+        owners.add(_chain_of(written)[-1])
         return written
 
     def as_read(node: Any) -> Any:
-        return clone(node) if _source_of(node) in sources else node
+        return clone(node) if _chain_of(node)[-1] in owners else node
 
-    written = [_BASES, *(signature.parameters[at].name for at in signature.mutated)]
-    read = [
-        it.name for it in signature.parameters if it.type.base == "Tensor" and not it.is_mutated
-    ]
-    for names, change in (
-        (written, as_written),
-        (read * (not call.kwargs.get(MAY_ALIAS)), as_read),
-    ):
-        for name in filter(call.kwargs.__contains__, names):
-            call.update_kwarg(name, _for_each(change, call.kwargs[name]))
+    def change(name: str, function: Callable[[Any], Any]) -> None:
+        if name in call.kwargs:
+            call.update_kwarg(name, _for_each(function, call.kwargs[name]))
+
+    for name in (_BASES, *(signature.parameters[at].name for at in signature.mutated)):
+        change(name, as_written)
+    for bit, each in enumerate(reversed(signature.parameters)):
+        is_read = each.type.base == "Tensor" and not each.is_mutated
+        if is_read and not call.kwargs.get(ALIASES, 0) >> bit & 1:
+            change(each.name, as_read)
 
 
-def _before_choosing_in_place(torchs: Callable[..., Any], /, *args: Any) -> Any:
+def _before_choosing_in_place(torchs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """By now Inductor has dropped the clones in `op_(x.clone(), x)` and in `op_(x[1:].clone())`.
 
     The kernel would overwrite what it reads, or the caller's `x`.
     """
-    for node in [*args[-1].nodes]:
-        if node.args and (signature := _signature_of(node.args[0])):
-            _restore_clones(node, signature)
-    return torchs(*args)
+    for graph in (it for it in (*args, *kwargs.values()) if isinstance(it, torch.fx.Graph)):
+        for node in [*graph.nodes]:
+            if node.args and (signature := _signature_of(node.args[0])):
+                _restore_clones(node, signature)
+    return torchs(*args, **kwargs)
 
 
 def _copy_of(value: torch.Tensor) -> torch.Tensor:
@@ -116,16 +124,16 @@ def _copy_and_call(torchs: Callable[..., Any], /, *args: Any, **arguments: Any) 
 
 def _read_before_writing(torchs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Inductor computes `old = cache + 1` as late as it can, which may be after the write."""
-    if signature := _signature_of(args[0]):
+    if args and (signature := _signature_of(args[0])):
         values = signature.bind(args[1:], kwargs)
-        _for_each(torch_internals.compute_readers_of, [values[at] for at in signature.mutated])
+        _for_each(compiler_internals.compute_readers_of, [values[at] for at in signature.mutated])
     return torchs(*args, **kwargs)
 
 
 @functools.cache
 def _prepare_for_mutation() -> None:
-    torch_internals.note_roots()
-    torch_internals.wrap_inductors_steps(
+    compiler_internals.note_roots()
+    compiler_internals.wrap_inductors_steps(
         _before_choosing_in_place, _copy_and_call, _read_before_writing
     )
 
@@ -150,7 +158,7 @@ def preparing(signature: Signature, fake: Callable[..., Any]) -> Callable[..., A
             cache_key.publish()
             if signature.mutated:
                 _prepare_for_mutation()
-            if torch_release() < (2, 12) and torch_internals.is_compiling_ahead_of_time():
+            if torch_release() < (2, 12) and compiler_internals.is_compiling_ahead_of_time():
                 _refuse_enumerations(signature, signature.bind(args, kwargs))
         return fake(*args, **kwargs)
 

@@ -25,7 +25,7 @@ class KernelSet:
     """Torch's, which is made once the first kernel has been accepted."""
 
     def __init__(self, function: Function, declaration: Declaration, level: Level) -> None:
-        self._declaration, self._level = declaration, level
+        self.declaration, self.level = declaration, level
         self._is_checked = settings.is_set("CHECK_OPS")
         self.by_device: dict[str | None, OwnKernel] = {}
         self.attachments: list[Attachment] = []
@@ -35,7 +35,7 @@ class KernelSet:
         self.first = self.make(function)
 
     def make(self, function: Function) -> OwnKernel:
-        return OwnKernel(function, self._declaration, self.renew)
+        return OwnKernel(function, self.declaration, self.renew)
 
     def register(self, device_types: list[str | None], kernel: OwnKernel) -> None:
         with lock:
@@ -51,7 +51,7 @@ class KernelSet:
     def kernel_for(self, device_type: str | None) -> OwnKernel | None:
         """The one that the dispatcher would pick."""
         key = device_type if device_type in self.by_device else None
-        is_own = self._level >= Level.OWN_KERNELS
+        is_own = self.level >= Level.OWN_KERNELS
         if (
             key in self.by_device
             and is_own
@@ -63,12 +63,12 @@ class KernelSet:
     def _entry_for(self, kernel: OwnKernel) -> Function:
         if not self._is_checked:
             return kernel.call
-        overload = find_overload(self._declaration.signature.name)
+        overload = find_overload(self.declaration.signature.name)
         return CheckedKernel(kernel, overload, lambda: self.fake is not None).call
 
     def renew(self) -> None:
         """Brings torch's functions and our routes into line with the kernels that are enabled."""
-        if self._level < Level.OWN_KERNELS:
+        if self.level < Level.OWN_KERNELS:
             return
         with lock:
             for device_type, kernel in self.by_device.items():

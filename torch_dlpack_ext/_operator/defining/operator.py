@@ -12,10 +12,10 @@ import torch
 
 from .. import torch_internals
 from ..autograd.gradient import JVP_KEY, Recorder
+from ..routes.attach import find_overload
 from ..schema.convention import Convention
-from ..schema.declaration import Declaration
 from ..torch_internals import BACKWARD_KEY, SETUP_KEY
-from . import cache_key, registry
+from . import cache_key, introspection, registry
 from .kernel_set import KernelSet
 from .level import Level
 from .out_overload import OutOverload
@@ -23,7 +23,7 @@ from .out_overload import OutOverload
 if TYPE_CHECKING:
     from torch._library.custom_ops import CustomOpDef as _TorchDefinition
 
-    from _torch_dlpack_ext._native import Route
+    from ..native_types import Route
 else:
     _TorchDefinition = object  # definition.py adds the real one
 
@@ -38,20 +38,42 @@ def as_list(device_types: str | Iterable[str] | None) -> list[str | None]:
 class CustomOp(_TorchDefinition):
     """It shares its fields with torch's definition, which torch's kernels hold on to."""
 
-    _declaration: Declaration
-    _kernels: KernelSet
-    _level: Level
-    _recorder: Recorder
-    _overload: Any
-    _out: OutOverload
-    _out_overload: Function
-    _buffers: tuple[str, ...]
-    _defining_module: str
-    _source: object
-    """Only from load_operators(): the module, or the path of its file."""
+    def __init__(self, kernels: KernelSet, defining_module: str, old: CustomOp | None) -> None:
+        """`kernels` has torch's definition. `old` is the operator whose name this one takes."""
+        self.__dict__ = vars(kernels.definition)
+        self._kernels, self._declaration, self._level = kernels, kernels.declaration, kernels.level
+        self._overload = find_overload(self._declaration.signature.name)
+        self._buffers = tuple(self._declaration.outputs.given)
+        self._note_origin(defining_module)
+        vars(self).update(introspection.attributes_for(kernels.first.given, self._declaration))
+        if old and min(old._level, self._level) >= Level.OWN_KERNELS:
+            self.__dict__ = kernels.definition.__dict__ = old._make_way_for(vars(self))
+        if self._level >= Level.OWN_KERNELS:
+            self._recorder = Recorder(self._declaration.signature, vars(self))
+        if self._buffers:
+            self._out = OutOverload(kernels)
+            self._out_overload = self._out.overload
 
-    def __init__(self, definition: Any) -> None:
-        self.__dict__ = vars(definition)
+    def _note_origin(self, defining_module: str, source: object = None) -> None:
+        """A pickle imports that module. `source` is what load_operators() has got, if anything."""
+        self._defining_module, self._source = defining_module, source
+
+    def _make_way_for(self, fresh: dict[str, Any]) -> dict[str, Any]:
+        """Torch keeps a replaced definition for ever, so all of one name share a single dict.
+
+        That frees what this one held, and sends its later calls and traces to the new one.
+        """
+        for attachment in self._kernels.attachments:
+            attachment.detach()
+        self._recorder.keep_only_backward()
+        torch_internals.forget(self)
+        if self._buffers:
+            vars(self._out).clear()  # torch keeps a deleted operator's Python kernels too
+        shared = vars(self)
+        shared.update(fresh)
+        for stale in shared.keys() - fresh.keys():
+            del shared[stale]
+        return shared
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Dynamo traces this. Other callers get here only if no route has taken the call."""

@@ -8,24 +8,24 @@ Whatever else watches a call knows only the default overload, so it gets that an
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .. import torch_internals
+from .. import compiler_internals, torch_internals
 from ..autograd.transforms import any_has_tangent
 from ..kernels.own_kernel import OwnKernel
 from ..native import hidden_from_dynamo
 from ..routes.attach import find_overload
-from ..routes.spec import FillsBuffers
+from ..routes.lane import FillsBuffers
 from ..schema.buffers import check_buffers
-from ..schema.declaration import Declaration
 from ..schema.overlap import storages_of
 from ..schema.signature import MOST_PARAMETERS, Signature, tensors_in
 from . import inductor
 from .compiled_views import CompiledViews
 from .kernel_set import KernelSet
+from .level import Level
 
 
 def _exists(name: str) -> bool:
@@ -34,17 +34,9 @@ def _exists(name: str) -> bool:
     return False
 
 
-def _with_all_levels(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """Each level of torch.func has its own wrapper, which says whether it needs a gradient."""
-    internals = torch_internals.names()
-    for tensor in tensors:
-        yield tensor
-        while internals.is_wrapper(tensor):
-            yield (tensor := internals.unwrap(tensor))
-
-
 class OutOverload(FillsBuffers):
-    def __init__(self, declaration: Declaration, kernels: KernelSet) -> None:
+    def __init__(self, kernels: KernelSet) -> None:
+        declaration = kernels.declaration
         self._declaration, self._kernels = declaration, kernels
         self._own = declaration.signature
         self._buffers = tuple(declaration.outputs.given)
@@ -53,9 +45,11 @@ class OutOverload(FillsBuffers):
         self._below_autograd: Any = torch.no_grad
         self.overload: Callable[..., Any] = self.call
         self.signatures: list[Signature] = []
-        """Those of the operators that register() has defined."""
+        """Those of the operators that we have defined."""
+        if kernels.level >= Level.OWN_KERNELS:
+            self._register()
 
-    def register(self) -> None:
+    def _register(self) -> None:
         """Without this, only the operator's object takes buffers, and only in eager mode."""
         if len(self._own.parameters) + len(self._buffers) > MOST_PARAMETERS:
             return
@@ -123,11 +117,8 @@ class OutOverload(FillsBuffers):
     def _is_watched(self, tensors: list[torch.Tensor]) -> bool:
         if not self.signatures:
             return False
-        if any(map(torch_internals.has_overrides, tensors)):
-            return True
-        return torch_internals.names().is_transforming() or (
-            torch_internals.is_watched() and not torch_internals.is_being_compiled()
-        )
+        is_watched = torch_internals.is_watched() and not compiler_internals.is_being_compiled()
+        return is_watched or any(map(torch_internals.has_overrides, tensors))
 
     def enter(self, /, *args: Any, **kwargs: Any) -> Any:
         """For the operator's object. A watcher then meets not even the overload `.out`."""
@@ -146,8 +137,7 @@ class OutOverload(FillsBuffers):
         )
 
     def _refuse_gradient(self, tensors: list[torch.Tensor]) -> None:
-        levels = _with_all_levels(tensors) if self.signatures else tensors
-        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in levels)
+        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         if needs_gradient or (self.signatures and any_has_tangent(tensors)):
             raise RuntimeError(
                 f"{self._own.name}(): functions with {self._buffers[0]}=... arguments have no "
@@ -156,10 +146,16 @@ class OutOverload(FillsBuffers):
             )
 
     def _fill_without_gradient(self, keys: Any, /, *args: Any, **kwargs: Any) -> None:
-        """For a graph that calls the helper itself, as one that version 0.4.0 has exported."""
+        """For each level of a transform, and for a graph that calls the helper itself."""
         internals = torch_internals.names()
         with internals.without_overrides():
             self._refuse_gradient(tensors_in(*args, *kwargs.values()))
+            values = self._own.bind(args, kwargs)
+            written = [kwargs[name] for name in self._buffers]
+            written += tensors_in(*(values[at] for at in self._own.mutated))
+            # A transform's wrapper has a version of its own, which fill() does not reach.
+            for tensor in filter(internals.is_wrapper, written):
+                torch.autograd.graph.increment_version(tensor)
         with internals.below_autograd():
             internals.redispatch(self._into, keys & internals.keys_after_autograd, *args, **kwargs)
 

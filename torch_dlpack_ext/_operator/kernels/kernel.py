@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -15,6 +15,9 @@ from ..schema.shapes import Shapes
 from ..schema.signature import Signature, tensors_in
 from . import tvm
 from .lazy import KeyPart
+
+if TYPE_CHECKING:
+    from ..native_types import VariantSpec
 
 MOST_ARGUMENTS = 128  # kMostArguments in csrc/operator/signature.h
 _AGREE = "make the kernel and the schema agree"
@@ -55,6 +58,10 @@ class Kernel:
     ) -> None:
         self.function, self.signature, self.aliases = function, signature, aliases
         self.convention = Convention.of_dispatcher(signature)
+
+    @property
+    def variants(self) -> Sequence[VariantSpec]:
+        return ()
 
     def _has_items(self, result: object) -> bool:
         return isinstance(result, Sequence | torch.Tensor)

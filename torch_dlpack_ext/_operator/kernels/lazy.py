@@ -73,6 +73,7 @@ class Source(enum.IntEnum):
 
 class KeyPart(NamedTuple):
     source: Source
+    name: str
     at: int
     """The operator's parameter, or the number of a size's name."""
 
@@ -83,14 +84,14 @@ class KeyPart(NamedTuple):
 
 
 def read_key(kernel: LazyKernel, signature: Signature, shapes: Shapes) -> tuple[KeyPart, ...]:
-    parts = {n: KeyPart(Source.SIZE, at) for n, at in shapes.certain.items() if n.isidentifier()}
+    parts = {n: KeyPart(Source.SIZE, n, at) for n, at in shapes.certain.items() if n.isidentifier()}
     for at, each in enumerate(signature.parameters):
         if each.type.is_one("Tensor"):
-            parts[f"{each.name}.dtype"] = KeyPart(Source.DTYPE, at)
+            parts[f"{each.name}.dtype"] = KeyPart(Source.DTYPE, each.name, at)
         elif each.type.is_one("ScalarType", "str") or (
             each.type.is_one("int", "SymInt", "bool") and not each.type.may_be_none
         ):
-            parts[each.name] = KeyPart(Source.ARGUMENT, at)
+            parts[each.name] = KeyPart(Source.ARGUMENT, each.name, at)
     for name in kernel._key:
         if name not in parts:
             is_argument = any(each.name == name for each in signature.parameters)

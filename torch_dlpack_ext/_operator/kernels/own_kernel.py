@@ -73,7 +73,7 @@ class OwnKernel(Kernel):
             raise TypeError(f"the kernel is {given!r}; give a function")
         signature = declaration.signature
         super().__init__(given, signature, Aliases.NO_COMMON_MEMORY)
-        self._given, self._declaration, self._on_load = given, declaration, on_load
+        self.given, self._declaration, self._on_load = given, declaration, on_load
         self._variants: dict[Key, Variant] = {}
         self.outputs, self.shapes = declaration.outputs.each, declaration.shapes
         self._positions = [each.position for each in self.outputs]
@@ -118,7 +118,7 @@ class OwnKernel(Kernel):
             arguments = zip(self.convention.sources, (*args, *kwargs.values()), strict=True)
             key = self._key_in([value for source, value in arguments if source != OUTPUT])
         if key not in self._variants:
-            self._take(Variant.of(self._given._loaded(key), self._declaration.kernel, key))
+            self._take(Variant.of(self.given._loaded(key), self._declaration.kernel, key))
             self._on_load()
         return self._variants[key].function(*args, **kwargs)
 

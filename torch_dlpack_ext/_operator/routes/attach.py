@@ -1,7 +1,7 @@
 """Puts a route on an OpOverload and its packet, and takes it off again.
 
 This module owns all that we change in torch's operators: the attribute ROUTE, and the C slot of the
-two classes that reads it. csrc/module/operator_slot.cpp says what its values mean.
+two classes that reads it. csrc/operator/binding/call_slot.cpp says what its values mean.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ..torch_internals import has_torchs_call, names, only_calls_its_op
 from .describe import Spec
 
 if TYPE_CHECKING:
-    from _torch_dlpack_ext._native import Operators, Route
+    from ..native_types import Operators, Route
 
 ROUTE = "_direct_route"
 # Makes the function that is called in place of an overload or a packet.

@@ -9,13 +9,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
-from .. import torch_internals
+from .. import torch_internals, torch_kernels
 from ..autograd.dispatcher_kernels import AutogradKernel, VersionKernel
 from ..autograd.gradient import Recorder
 from ..kernels.kernel import Aliases, Kernel
+from ..rules import BUFFER_RULES, CUSTOM_OP_RULES, Rules
 from ..schema.signature import Signature
 from ..torch_internals import TORCHS_NAMESPACES, names
-from .spec import BUFFER_RULES, CUSTOM_OP_RULES, Assumption, FillsBuffers, Lane, Rules
+from .lane import Assumption, FillsBuffers, Lane
 
 # A Python kernel and whether it takes the dispatch keys; None for an entry that passes the call
 # on; False for anything else.
@@ -32,7 +33,7 @@ def _owner_of(function: object) -> object:
 
 def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
     """No call is direct while Dynamo watches, so a wrapper that hides from it is not needed."""
-    cell = torch_internals.function_cell(function)
+    cell = torch_kernels.function_cell(function)
     return function if cell is None else cell.cell_contents
 
 
@@ -84,7 +85,7 @@ class Spec:
         return lane
 
     def _read_backend(self, function: Callable[..., Any]) -> tuple[Kernel, tuple[Assumption, ...]]:
-        signature, found = self.signature, torch_internals.definition_behind(function)
+        signature, found = self.signature, torch_kernels.definition_behind(function)
         # Torch's own kernel checks a result that must be an argument.
         if found is None or signature.has_aliased_results:
             return Kernel(_unwrapped(function), signature, Aliases.ALLOWED), ()
@@ -106,7 +107,7 @@ class Spec:
             return {}
         function = _function_of(entry)
         is_known = isinstance(_owner_of(function), VersionKernel) or (
-            torch_internals.is_version_kernel(function) and not self.signature.returns_a_view
+            torch_kernels.is_version_kernel(function) and not self.signature.returns_a_view
         )
         if not is_known:
             return {"knows_versions": False}
@@ -129,7 +130,7 @@ class Spec:
         if isinstance(own := _owner_of(entry[0]), AutogradKernel):
             has_out = any(p.is_keyword_only and p.is_mutated for p in self.signature.parameters)
             return rules, None if has_out else own.recorder
-        state = torch_internals.formula_behind(entry[0])
+        state = torch_kernels.formula_behind(entry[0])
         if state is None:
             return Rules(knows_autograd=False), None
         return rules, self._recorder_like_torchs(state)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import types
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -14,9 +13,15 @@ from .attach import find_overload
 from .describe import Spec
 
 if TYPE_CHECKING:
-    from _torch_dlpack_ext._native import Route
+    from ..native_types import Route
 
 MOST_ARGUMENTS = 8
+
+
+class _Idle(NamedTuple):
+    name: str
+    overload_name: str
+    overload: Any
 
 
 @functools.cache
@@ -26,7 +31,7 @@ def operator() -> Any:
     parameters = ", ".join(f"Tensor? x{at}=None" for at in range(MOST_ARGUMENTS))
     torch.library.define(name, f"({parameters}) -> ()")
     overload = find_overload(name)
-    module.set_idle_operator(types.SimpleNamespace(name=name, overload_name="", overload=overload))
+    module.set_idle_operator(_Idle(name, "", overload))
     return overload
 
 

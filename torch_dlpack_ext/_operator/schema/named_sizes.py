@@ -1,4 +1,4 @@
-"""The twin of NamedSizes in dlx/shape.h, with the same messages, for sizes that may be symbolic."""
+"""The twin of the kit's NamedSizes, with the same messages, for sizes that may be symbolic."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from .signature import TENSOR, Signature, tensors_in
 
 Like = str | torch.dtype | Callable[..., Any]
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
-# Only some allocators have an exception type for it. As in csrc/torch/errors.cpp.
+# Only some allocators have an exception type for it. As in csrc/table/torch/errors.cpp.
 _NO_ROOM = re.compile("can't allocate memory|not enough memory|out of memory")
 
 

@@ -1,10 +1,11 @@
-"""Whether dense tensors share memory. It is the twin of dlx/overlap.h, and needs no library."""
+"""Whether dense tensors share memory. The twin of dlx/core/overlap.h, which needs no library."""
 
 from __future__ import annotations
 
 import torch
 
 from .. import torch_internals
+from ..torch_internals import hint_of
 from .signature import tensors_in
 
 _MOST_TRIES = 10_000  # only strides that no slicing of one tensor gives need more
@@ -12,11 +13,13 @@ _MOST_TRIES = 10_000  # only strides that no slicing of one tensor gives need mo
 
 def span_of(tensor: torch.Tensor) -> range:
     """The addresses from its first byte to its last. A storage without memory starts at 0."""
-    if tensor.numel() == 0:
+    if hint_of(tensor.numel()) == 0:
         return range(0)
-    first = torch_internals.data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+    first = (
+        torch_internals.data_address(tensor) + hint_of(tensor.storage_offset()) * tensor.itemsize
+    )
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(first, first + (int(reach) + 1) * tensor.itemsize)
+    return range(first, first + (hint_of(reach) + 1) * tensor.itemsize)
 
 
 def spans_meet(left: range, right: range) -> bool:
@@ -28,8 +31,8 @@ def _can_add_up_to(distance: int, left: torch.Tensor, right: torch.Tensor) -> bo
     counts = {1: left.itemsize + right.itemsize - 2}  # by the step in bytes
     for tensor in (left, right):
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-            step = int(stride) * tensor.itemsize
-            counts[step] = counts.get(step, 0) + int(size) - 1
+            step = hint_of(stride) * tensor.itemsize
+            counts[step] = counts.get(step, 0) + hint_of(size) - 1
     axes: list[tuple[int, int]] = []
     for step, count in sorted(item for item in counts.items() if all(item)):
         if axes and step % axes[-1][0] == 0 and step // axes[-1][0] <= axes[-1][1] + 1:

@@ -9,15 +9,13 @@ import reprlib
 from typing import NamedTuple
 
 LARGEST = 2**63 - 1
-MOST_NAMES = 64  # each is a bit in dlx/shape.h
+MOST_NAMES = 64  # each is a bit in dlx/shapes/shape.h
 _MOST_CHARACTERS = 1000
 _MOST_TOKENS = 64
 _TOKEN = re.compile(r"\w+|//|\S")
 
 
 class Kind(enum.IntEnum):
-    """As ShapeTerm::Kind in dlx/shape.h."""
-
     NUMBER = 0
     NAME = 1
     ANY = 2

@@ -12,7 +12,7 @@ from .shape_text import Axis, Kind, parse_shape
 from .signature import Signature
 
 _MOST_REMEMBERED = 256
-_MOST_FORMULAS = 64  # NamedSizes::kMostFormulas in dlx/shape.h
+_MOST_FORMULAS = 64  # NamedSizes::kMostFormulas in dlx/shapes/shape.h
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Operand:
     is_number: bool = False
     """Whether it is an int argument, whose one axis is the name that it gives."""
     is_optional: bool = False
+
+    @property
+    def text(self) -> str:
+        return " ".join(axis.text for axis in self.axes)
 
 
 def _names_given_by(inputs: Sequence[Operand]) -> set[int]:
@@ -75,10 +79,8 @@ class Shapes:
                         "size; use a name from an input"
                     )
 
-    def texts(self) -> tuple[tuple[str, ...], ...]:
-        """Each operand's name and axes."""
-        operands = (*self.inputs, *self.outputs)
-        return tuple((each.name, *(axis.text for axis in each.axes)) for each in operands)
+    def texts(self) -> tuple[tuple[str, str], ...]:
+        return tuple((each.name, each.text) for each in (*self.inputs, *self.outputs))
 
     def match(self, values: Sequence[Any]) -> NamedSizes:
         """`values` are the operator's arguments. Raises where they do not fit."""

@@ -1,6 +1,6 @@
 """Reads the declarations that a compiled module carries. They are JSON, and are never run as code.
 
-dlx/declaration.h writes them. Later releases must keep loading each version of the format.
+dlx/shapes/declaration.h writes them. Later releases must keep loading each version of the format.
 """
 
 from __future__ import annotations

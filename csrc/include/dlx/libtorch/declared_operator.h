@@ -2,7 +2,6 @@
 #pragma once
 
 #include "boxed_values.h"
-#include "declared_shapes.h"
 
 #include <torch/library.h>
 #include <tvm/ffi/container/map.h>
@@ -10,14 +9,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <map>
-#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
+
+#include "../shapes/declared_shapes.h"
 
 DLX_BEGIN_NAMESPACE
 namespace libtorch::detail {
@@ -82,12 +81,34 @@ inline bool is_mutated(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
+// Whether the argument is one value of that kind. It may be optional.
+inline bool is_one(const c10::Argument& argument, c10::TypeKind kind) {
+  const c10::Type& type = *argument.real_type();
+  return (type.kind() == c10::TypeKind::OptionalType ? *type.containedType(0) : type).kind() ==
+         kind;
+}
+
+// A call's arguments, as DeclaredShapes reads them.
+struct BoxedArguments {
+  bool is_none(size_t at) const {
+    return values[at].isTensor() ? !values[at].toTensor().defined() : !is_number(at);
+  }
+  bool is_number(size_t at) const { return values[at].isInt(); }
+  int64_t number(size_t at) const { return values[at].toInt(); }
+  Extents shape(size_t at) const {
+    const c10::IntArrayRef sizes = values[at].toTensor().sizes();
+    return {sizes.data(), sizes.size()};
+  }
+
+  const c10::IValue* values;
+};
+
 // What a declaration has under "outputs" for one name.
-struct Output {
+struct DeclaredOutput {
   std::string name;
-  std::optional<size_t> like;  // the operator's argument: a tensor, or a dtype
-  c10::ScalarType dtype{};     // where there is no such argument
-  bool has_own_shape = false;
+  std::optional<size_t> like;   // the operator's argument: a tensor, or a dtype
+  c10::ScalarType dtype{};      // where there is no such argument
+  std::optional<size_t> shape;  // its number among the outputs of DeclaredShapes
 };
 
 class DeclaredOperator : public c10::OperatorKernel {
@@ -102,12 +123,16 @@ class DeclaredOperator : public c10::OperatorKernel {
     std::vector<std::string> names;
     for (const auto& each : outputs) names.emplace_back(each.first);
     take_out(names);
-    std::map<std::string, std::string> shapes;
-    for (const auto& each : member<Texts>(declared, "shapes", false)) {
-      shapes.emplace(each.first, each.second);
+    const auto shapes = member<Texts>(declared, "shapes", false);
+    for (const std::string& each : names) {
+      std::optional<size_t> shape;
+      if (shapes.count(each) != 0) {
+        shape = shapes_.output_count();
+        shapes_.add_output(each, std::string(shapes.at(each)));
+      }
+      outputs_.push_back(read_output({each, std::nullopt, {}, shape}, outputs));
     }
-    shapes_ = std::make_unique<DeclaredShapes>(shapes, schema_.arguments(), names);
-    for (const std::string& each : names) outputs_.push_back(read_output(each, outputs));
+    read_inputs(shapes, names);
     has_shapes_or_outputs_ = !shapes.empty() || !outputs.empty();
   }
 
@@ -157,8 +182,37 @@ class DeclaredOperator : public c10::OperatorKernel {
     schema_ = own_.cloneWithArguments(kept).cloneWithReturns({outputs.size(), c10::Argument()});
   }
 
-  Output read_output(const std::string& name, const JsonObject& outputs) const {
-    Output output{name, std::nullopt, {}, shapes_->has(name)};
+  void read_inputs(const Texts& shapes, const std::vector<std::string>& outputs) {
+    const std::vector<c10::Argument>& arguments = schema_.arguments();
+    const auto add = [&](size_t at, const std::string& shape) {
+      const bool is_optional = arguments[at].type()->kind() == c10::TypeKind::OptionalType;
+      shapes_.add_input(arguments[at].name(), shape, at, is_optional);
+    };
+    for (size_t at = 0; at < arguments.size(); ++at) {
+      if (shapes.count(arguments[at].name()) != 0) add(at, shapes.at(arguments[at].name()));
+    }
+    for (const auto& [name, shape] : shapes) {
+      const std::optional<int> at = schema_.argumentIndexWithName(std::string(name));
+      if (at ? !is_one(arguments[*at], c10::TypeKind::TensorType)
+             : std::count(outputs.begin(), outputs.end(), std::string(name)) == 0) {
+        fail(ErrorKind::kValue, "`shapes` has ", std::string(name),
+             ", which is no Tensor argument; name one");
+      }
+    }
+    for (size_t at = 0; at < arguments.size(); ++at) {
+      const c10::Argument& each = arguments[at];
+      if (is_one(each, c10::TypeKind::TensorType) || !shapes_.has_name(each.name())) continue;
+      if (!is_one(each, c10::TypeKind::IntType) && !is_one(each, c10::TypeKind::SymIntType)) {
+        fail(ErrorKind::kValue, "`shapes` has the size ", each.name(),
+             ", but the argument of that name is no int; make it one, or rename the size");
+      }
+      add(at, each.name());
+    }
+    shapes_.check();
+  }
+
+  DeclaredOutput read_output(DeclaredOutput output, const JsonObject& outputs) const {
+    const std::string& name = output.name;
     bool gives_shape = false;
     if (const auto like = outputs.at(name).try_cast<std::string>()) {
       const std::optional<int> at = schema_.argumentIndexWithName(*like);
@@ -173,7 +227,7 @@ class DeclaredOperator : public c10::OperatorKernel {
       output.dtype =
           dtype_named(member<std::string>(member<JsonObject>(outputs, name.c_str()), "dtype"));
     }
-    if (!gives_shape && !output.has_own_shape) {
+    if (!gives_shape && !output.shape) {
       fail(ErrorKind::kValue, "`outputs` gives ", name,
            " only a dtype; give its shape in `shapes`");
     }
@@ -192,7 +246,7 @@ class DeclaredOperator : public c10::OperatorKernel {
     fail(ErrorKind::kValue, "`outputs` has the dtype ", name, ", which torch lacks; use another");
   }
 
-  at::Tensor allocate(const Output& output, const c10::IValue* values,
+  at::Tensor allocate(const DeclaredOutput& output, const c10::IValue* values,
                       const NamedSizes& sizes) const {
     const c10::IValue like = output.like ? values[*output.like] : c10::IValue(output.dtype);
     at::Tensor model = like.isTensor() ? like.toTensor() : at::Tensor();
@@ -206,14 +260,16 @@ class DeclaredOperator : public c10::OperatorKernel {
     }
     const c10::ScalarType dtype = like.isInt() ? like.toScalarType() : model.scalar_type();
     const auto options = at::dtype(dtype).device(model.device());
-    if (!output.has_own_shape) return at::empty(model.sizes(), options);
-    return at::empty(shapes_->shape_of(output.name, sizes), options);
+    if (!output.shape) return at::empty(model.sizes(), options);
+    c10::DimVector shape;
+    shapes_.append_shape(*output.shape, sizes, shape);
+    return at::empty(shape, options);
   }
 
   DLX_NOINLINE void prepare(const c10::IValue* values, Results& results) const {
     NamedSizes sizes;
-    shapes_->match(values, sizes);
-    for (const Output& each : outputs_) results.emplace_back(allocate(each, values, sizes));
+    shapes_.match(BoxedArguments{values}, sizes);
+    for (const DeclaredOutput& each : outputs_) results.emplace_back(allocate(each, values, sizes));
   }
 
   DLX_INLINE void call(const c10::IValue* values, Results& results) const {
@@ -260,10 +316,9 @@ class DeclaredOperator : public c10::OperatorKernel {
     for (const c10::Argument& each : expected) {
       c10::IValue result = box(items[static_cast<int64_t>(results.size())], *each.type());
       const auto refuse_alias = [&](const at::Tensor& other) {
-        const auto begin = reinterpret_cast<uintptr_t>(other.storage().data());
         for_each_tensor(result, [&](const at::Tensor& own) {
-          if (reinterpret_cast<uintptr_t>(own.const_data_ptr()) - begin <
-              other.storage().nbytes()) {
+          if (addresses_of(*own.storage().unsafeGetStorageImpl())
+                  .meet(addresses_of(*other.storage().unsafeGetStorageImpl()))) {
             fail(ErrorKind::kRuntime,
                  "a result shares memory with an argument or another result; return a copy");
           }
@@ -289,8 +344,8 @@ class DeclaredOperator : public c10::OperatorKernel {
   c10::FunctionSchema schema_;
   std::vector<Source> sources_;
   std::vector<size_t> mutated_;  // among the operator's arguments
-  std::vector<Output> outputs_;
-  std::unique_ptr<DeclaredShapes> shapes_;
+  std::vector<DeclaredOutput> outputs_;
+  DeclaredShapes shapes_;
   bool has_shapes_or_outputs_;
 };
 

@@ -10,7 +10,6 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -20,9 +19,10 @@
 #include <utility>
 #include <vector>
 
-#include "../device.h"
-#include "../error.h"
-#include "../view.h"
+#include "../core/device.h"
+#include "../core/error.h"
+#include "../core/view.h"
+#include "torch_rules.h"
 
 DLX_BEGIN_NAMESPACE
 namespace libtorch {
@@ -63,16 +63,11 @@ inline DLDataType to_dlpack(const at::Tensor& tensor) {
 inline DLDataType to_dlpack(c10::ScalarType dtype) { return to_dlpack(at::empty({0}, dtype)); }
 
 [[noreturn]] DLX_COLD inline void refuse(const at::Tensor& tensor) {
-  const char* problem =
-      !tensor.defined()         ? "is undefined; pass one that holds data"
-      : tensor.is_conj()        ? "has the conjugate bit set; pass resolve_conj()"
-      : tensor.is_neg()         ? "has the negative bit set; pass resolve_neg()"
-      : tensor._is_zerotensor() ? "is a ZeroTensor with no memory; pass clone()"
-      : tensor.is_meta()        ? "is on the meta device and has no memory; move it to another"
-      : tensor.is_quantized()   ? "is quantized; pass dequantize() or int_repr()"
-      : tensor.is_nested()      ? "is nested; pass its values()"
-      : tensor.layout() != c10::kStrided ? "is not dense; pass to_dense()"
-                                         : "is a wrapper with no memory; pass what it wraps";
+  if (tensor.defined()) refuse_known_keys(tensor.key_set());
+  const char* problem = !tensor.defined() ? "is undefined; pass one that holds data"
+                        : tensor.is_meta()
+                            ? "is on the meta device and has no memory; move it to another"
+                            : "is a wrapper with no memory; pass what it wraps";
   fail(ErrorKind::kBuffer, "the tensor ", problem);
 }
 
@@ -269,10 +264,7 @@ inline at::Tensor to_torch(const tvm::ffi::Tensor& tensor) {
   const c10::IntArrayRef sizes(view.shape().data(), view.shape().size());
   if (view.element_count() == 0) return at::empty(sizes, options);
   const c10::IntArrayRef strides(view.strides().data(), view.strides().size());
-  if (std::any_of(strides.begin(), strides.end(), [](int64_t each) { return each < 0; })) {
-    fail(ErrorKind::kBuffer, "the tensor has the strides ", to_string(view.strides()),
-         ", but torch has no negative ones; return a copy");
-  }
+  check_importable(view);
   const auto hold = [tensor](void* /*data*/) {};
   return at::from_blob(reinterpret_cast<void*>(view.address()), sizes, strides, hold, options,
                        device);

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "../error.h"
+#include "../core/error.h"
 
 DLX_BEGIN_NAMESPACE
 namespace python {

@@ -9,10 +9,10 @@
 #include <optional>
 #include <utility>
 
-#include "../abi.h"
-#include "../host.h"
-#include "../requirements.h"
-#include "../tensor.h"
+#include "../core/abi.h"
+#include "../core/host.h"
+#include "../core/requirements.h"
+#include "../core/tensor.h"
 #include "consumer.h"
 #include "gil.h"
 #include "loan.h"

@@ -7,8 +7,8 @@
 #include <optional>
 #include <utility>
 
-#include "../error.h"
-#include "../tensor.h"
+#include "../core/error.h"
+#include "../core/tensor.h"
 
 DLX_BEGIN_NAMESPACE
 namespace python {

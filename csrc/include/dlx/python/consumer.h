@@ -6,12 +6,12 @@
 #include <cstdint>
 #include <utility>
 
-#include "../device.h"
-#include "../error.h"
-#include "../layout.h"
-#include "../requirements.h"
-#include "../tensor.h"
-#include "../view.h"
+#include "../core/device.h"
+#include "../core/error.h"
+#include "../core/layout.h"
+#include "../core/requirements.h"
+#include "../core/tensor.h"
+#include "../core/view.h"
 #include "capsule.h"
 #include "guard.h"
 #include "loan.h"

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "../abi.h"
+#include "../core/abi.h"
 
 DLX_BEGIN_NAMESPACE
 namespace python::detail {

@@ -12,7 +12,7 @@
 #include <cxxabi.h>
 #endif
 
-#include "../error.h"
+#include "../core/error.h"
 
 DLX_BEGIN_NAMESPACE
 namespace python {

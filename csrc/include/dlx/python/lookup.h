@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <utility>
 
-#include "../abi.h"
-#include "../error.h"
+#include "../core/abi.h"
+#include "../core/error.h"
 #include "extended_table.h"
 #include "stock_torch.h"
 

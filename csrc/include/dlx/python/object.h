@@ -8,7 +8,7 @@
 #include <string>
 #include <utility>
 
-#include "../error.h"
+#include "../core/error.h"
 
 DLX_BEGIN_NAMESPACE
 namespace python {

@@ -7,9 +7,9 @@
 #include <new>
 #include <utility>
 
-#include "../builder.h"
-#include "../tensor.h"
-#include "../view.h"
+#include "../core/builder.h"
+#include "../core/tensor.h"
+#include "../core/view.h"
 #include "lifetime.h"
 #include "producer.h"
 #include "protocol.h"

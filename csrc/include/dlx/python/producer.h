@@ -6,12 +6,12 @@
 #include <cstddef>
 #include <type_traits>
 
-#include "../abi.h"
-#include "../device.h"
-#include "../error.h"
-#include "../host.h"
-#include "../tensor.h"
-#include "../view.h"
+#include "../core/abi.h"
+#include "../core/device.h"
+#include "../core/error.h"
+#include "../core/host.h"
+#include "../core/tensor.h"
+#include "../core/view.h"
 #include "extended_table.h"
 #include "guard.h"
 #include "lifetime.h"

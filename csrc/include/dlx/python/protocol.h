@@ -7,10 +7,10 @@
 #include <optional>
 #include <utility>
 
-#include "../device.h"
-#include "../error.h"
-#include "../host.h"
-#include "../tensor.h"
+#include "../core/device.h"
+#include "../core/error.h"
+#include "../core/host.h"
+#include "../core/tensor.h"
 #include "arguments.h"
 #include "capsule.h"
 #include "guard.h"

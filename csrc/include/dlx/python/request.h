@@ -8,10 +8,10 @@
 #include <cstring>
 #include <optional>
 
-#include "../abi.h"
-#include "../device.h"
-#include "../error.h"
-#include "../tensor.h"
+#include "../core/abi.h"
+#include "../core/device.h"
+#include "../core/error.h"
+#include "../core/tensor.h"
 #include "capsule.h"
 #include "stream.h"
 

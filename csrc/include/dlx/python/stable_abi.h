@@ -3,7 +3,7 @@
 
 #include <Python.h>
 
-#include "../config.h"
+#include "../core/config.h"
 
 #if defined(Py_LIMITED_API) && Py_LIMITED_API < 0x030B0000
 #error "dlx needs the stable ABI of Python 3.11 or later: set Py_LIMITED_API to 0x030B0000"

@@ -8,10 +8,10 @@
 #include <cstdint>
 #include <utility>
 
-#include "../builder.h"
-#include "../device.h"
-#include "../error.h"
-#include "../tensor.h"
+#include "../core/builder.h"
+#include "../core/device.h"
+#include "../core/error.h"
+#include "../core/tensor.h"
 #include "guard.h"
 #include "lifetime.h"
 

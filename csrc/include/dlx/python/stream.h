@@ -5,8 +5,8 @@
 
 #include <optional>
 
-#include "../abi.h"
-#include "../device.h"
+#include "../core/abi.h"
+#include "../core/device.h"
 
 DLX_BEGIN_NAMESPACE
 namespace python {

@@ -8,11 +8,11 @@
 #include <optional>
 #include <utility>
 
-#include "../abi.h"
-#include "../device.h"
-#include "../error.h"
-#include "../tensor.h"
-#include "../view.h"
+#include "../core/abi.h"
+#include "../core/device.h"
+#include "../core/error.h"
+#include "../core/tensor.h"
+#include "../core/view.h"
 #include "lookup.h"
 
 DLX_BEGIN_NAMESPACE

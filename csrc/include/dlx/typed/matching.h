@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "../error.h"
-#include "../overlap.h"
-#include "../shape.h"
-#include "../view.h"
+#include "../core/error.h"
+#include "../core/overlap.h"
+#include "../core/view.h"
+#include "../shapes/shape.h"
 #include "parameters.h"
 
 DLX_BEGIN_NAMESPACE
@@ -81,7 +81,7 @@ DLX_INLINE bool has_row_major_strides(const DLTensor& tensor) noexcept {
 }
 
 // Fills `strides` for a tensor that has elements, and is not row-major.
-DLX_NOINLINE inline void read_strides(const View& view, const Parameter& parameter,
+DLX_NOINLINE inline void read_strides(const View& view, const TypedParameter& parameter,
                                       const char* name, int64_t last_size, int64_t* strides) {
   if (parameter.kind == Kind::kInOut && may_overlap(view)) {
     fail_layout(view, name, ", so its elements may overlap, but the kernel writes to it");
@@ -103,7 +103,7 @@ DLX_NOINLINE inline void read_strides(const View& view, const Parameter& paramet
 // `Typed` has the view's dtype.
 template <class Typed>
 DLX_INLINE Typed match_tensor(const View& view, const char* name, NamedSizes& named) {
-  constexpr const Parameter& kParameter = Described<Typed>::kValue;
+  constexpr const TypedParameter& kParameter = Described<Typed>::kValue;
   constexpr int kFirst = kParameter.has_leading_axes() ? 1 : 0;
   const DLTensor& tensor = view.raw();
   const int32_t extra = tensor.ndim - Typed::kRank;

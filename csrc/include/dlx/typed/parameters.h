@@ -10,10 +10,10 @@
 #include <type_traits>
 #include <utility>
 
-#include "../device.h"
-#include "../dtype.h"
-#include "../shape.h"
-#include "../shape_text.h"
+#include "../core/device.h"
+#include "../core/dtype.h"
+#include "../shapes/shape.h"
+#include "../shapes/shape_text.h"
 #include "../typed.h"
 
 DLX_BEGIN_NAMESPACE
@@ -33,7 +33,7 @@ DLX_INLINE void for_each_index(const Visit& visit) {
 
 enum class Kind : uint8_t { kIn, kInOut, kOut, kScratch, kSize, kScalar, kOnGpu, kOnAnyDevice };
 
-struct Parameter {
+struct TypedParameter {
   Kind kind;
   bool is_optional = false;
   Strides strides = Strides::kContiguous;
@@ -51,7 +51,7 @@ struct Parameter {
   }
 
   // Whether the two differ in their dtypes at most.
-  constexpr bool is_like(const Parameter& other) const noexcept {
+  constexpr bool is_like(const TypedParameter& other) const noexcept {
     bool like = kind == other.kind && is_optional == other.is_optional &&
                 strides == other.strides && rank == other.rank;
     for (int axis = 0; like && axis < rank; ++axis) {
@@ -63,52 +63,52 @@ struct Parameter {
 
 template <class P>
 struct Described {
-  static constexpr Parameter kValue{std::is_same_v<P, OnGpu>         ? Kind::kOnGpu
-                                    : std::is_same_v<P, OnAnyDevice> ? Kind::kOnAnyDevice
-                                                                     : Kind::kScalar};
+  static constexpr TypedParameter kValue{std::is_same_v<P, OnGpu>         ? Kind::kOnGpu
+                                         : std::is_same_v<P, OnAnyDevice> ? Kind::kOnAnyDevice
+                                                                          : Kind::kScalar};
 };
 
 template <char kName>
 struct Described<Size<kName>> {
   static_assert(is_letter(kName), "a size's name is a letter");
-  static constexpr Parameter kValue{Kind::kSize, false, {}, {}, 1, &ParsedAxis<kName>::kValue};
+  static constexpr TypedParameter kValue{Kind::kSize, false, {}, {}, 1, &ParsedAxis<kName>::kValue};
 };
 
 template <char kName>
 struct Described<std::optional<Size<kName>>> {
-  static constexpr Parameter kValue{Kind::kSize, true, {},
-                                    {},          1,    Described<Size<kName>>::kValue.axes};
+  static constexpr TypedParameter kValue{Kind::kSize, true, {},
+                                         {},          1,    Described<Size<kName>>::kValue.axes};
 };
 
 template <Role kRole, Strides kStrides, class T, auto... kGiven>
 struct Described<TypedTensor<kRole, kStrides, T, kGiven...>> {
   using Tensor = TypedTensor<kRole, kStrides, T, kGiven...>;
   static constexpr ShapeAxis kAxes[] = {ParsedAxis<kGiven>::kValue..., {}};
-  static constexpr Parameter kValue{static_cast<Kind>(kRole), false, kStrides, dtype_of<T>,
-                                    sizeof...(kGiven),        kAxes};
+  static constexpr TypedParameter kValue{static_cast<Kind>(kRole), false, kStrides, dtype_of<T>,
+                                         sizeof...(kGiven),        kAxes};
 };
 
 template <Role kRole, Strides kStrides, class T, auto... kGiven>
 struct Described<std::optional<TypedTensor<kRole, kStrides, T, kGiven...>>>
     : Described<TypedTensor<kRole, kStrides, T, kGiven...>> {
   static_assert(kRole == Role::kIn || kRole == Role::kInOut, "only an input can be optional");
-  static constexpr Parameter kValue{
+  static constexpr TypedParameter kValue{
       static_cast<Kind>(kRole), true, kStrides, dtype_of<T>, sizeof...(kGiven), Described::kAxes};
 };
 
 template <class Function>
-struct Signature;
+struct TypedSignature;
 
 template <class Returned, class... Types>
-struct Signature<Returned (*)(Types...)> {
+struct TypedSignature<Returned (*)(Types...)> {
   using Result = Returned;
   template <size_t kAt>
   using Type = std::tuple_element_t<kAt, std::tuple<Types...>>;
 
-  static constexpr std::array<Parameter, sizeof...(Types)> kParameters{
+  static constexpr std::array<TypedParameter, sizeof...(Types)> kParameters{
       Described<std::decay_t<Types>>::kValue...};
 
-  using Test = bool (Parameter::*)() const noexcept;
+  using Test = bool (TypedParameter::*)() const noexcept;
   static constexpr size_t count(Test test, size_t end = sizeof...(Types)) noexcept {
     size_t found = 0;
     for (size_t at = 0; at < end; ++at) found += (kParameters[at].*test)() ? 1 : 0;
@@ -132,13 +132,13 @@ struct Signature<Returned (*)(Types...)> {
 
   static constexpr bool has_required_input() noexcept {
     bool found = false;
-    for (const Parameter& each : kParameters) found |= each.is_input() && !each.is_optional;
+    for (const TypedParameter& each : kParameters) found |= each.is_input() && !each.is_optional;
     return found;
   }
 
   static constexpr bool has_valid_axes() noexcept {
     bool valid = true;
-    for (const Parameter& each : kParameters) {
+    for (const TypedParameter& each : kParameters) {
       for (int axis = 0; axis < each.rank; ++axis) {
         const ShapeTerm::Kind kind = each.axes[axis].root.kind;
         valid &= kind != ShapeTerm::Kind::kAny || !each.is_allocated();
@@ -150,7 +150,7 @@ struct Signature<Returned (*)(Types...)> {
 
   static constexpr size_t count_formulas(Test test) noexcept {
     size_t found = 0;
-    for (const Parameter& each : kParameters) {
+    for (const TypedParameter& each : kParameters) {
       for (int axis = 0; axis < each.rank && (each.*test)(); ++axis) {
         found += each.axes[axis].is_formula() ? 1 : 0;
       }
@@ -163,7 +163,7 @@ struct Signature<Returned (*)(Types...)> {
     for (uint64_t known = 0;;) {
       const uint64_t before = known;
       for (size_t at = 0; at < kParameters.size(); ++at) {
-        const Parameter& each = kParameters[at];
+        const TypedParameter& each = kParameters[at];
         if (!each.is_passed() || (each.is_optional && at != also)) continue;
         for (int axis = 0; axis < each.rank; ++axis) {
           if (each.axes[axis].root.is_settled_by(known)) known |= each.axes[axis].root.names;
@@ -197,15 +197,15 @@ constexpr void put_dtype(TensorText& text, DLDataType dtype) noexcept {
 
 // Such as "mutated float32|float64[*, d]", with a dtype for each variant unless all have the same.
 template <size_t kVariants>
-constexpr TensorText spell_tensor(const std::array<Parameter, kVariants>& variants) noexcept {
-  const Parameter& first = variants[0];
+constexpr TensorText spell_tensor(const std::array<TypedParameter, kVariants>& variants) noexcept {
+  const TypedParameter& first = variants[0];
   TensorText text;
   if (first.is_optional) text.put("optional ");
   if (first.kind == Kind::kInOut) text.put("mutated ");
   if (first.strides == Strides::kAny) text.put("strided ");
   if (first.strides == Strides::kRows) text.put("rows ");
   bool differ = false;
-  for (const Parameter& each : variants) differ |= !same(each.dtype, first.dtype);
+  for (const TypedParameter& each : variants) differ |= !same(each.dtype, first.dtype);
   for (size_t at = 0; at < (differ ? kVariants : 1); ++at) {
     if (at > 0) text.put('|');
     put_dtype(text, variants[at].dtype);

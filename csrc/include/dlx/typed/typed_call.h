@@ -20,7 +20,7 @@ DLX_BEGIN_NAMESPACE
 namespace detail {
 
 // Says which argument rules out the last of the variants. `arguments` has NULL for all but tensors.
-[[noreturn]] DLX_COLD inline void fail_no_variant(std::vector<const Parameter*> variants,
+[[noreturn]] DLX_COLD inline void fail_no_variant(std::vector<const TypedParameter*> variants,
                                                   const std::vector<const View*>& arguments,
                                                   const std::string* names, DLDevice device) {
   for (size_t at = 0; at < arguments.size(); ++at) {
@@ -29,11 +29,13 @@ namespace detail {
       fail(ErrorKind::kValue, names[at], " is on ", to_string(device),
            ", where this kernel does not run; move the tensors");
     }
-    std::vector<const Parameter*> fitting;
+    std::vector<const TypedParameter*> fitting;
     std::string expected;
     for (auto variant = variants.begin(); variant != variants.end(); ++variant) {
       const DLDataType dtype = (*variant)[at].dtype;
-      const auto repeats = [&](const Parameter* other) { return same(other[at].dtype, dtype); };
+      const auto repeats = [&](const TypedParameter* other) {
+        return same(other[at].dtype, dtype);
+      };
       if (same(dtype, arguments[at]->dtype())) fitting.push_back(*variant);
       if (std::any_of(variants.begin(), variant, repeats)) continue;
       expected += (expected.empty() ? "" : " or ") + to_string(dtype);
@@ -141,7 +143,7 @@ class TypedCall {
       refuse(device);
     } else {
       const auto function = std::get<kVariant>(kernel_.functions);
-      using Variant = Signature<std::remove_const_t<decltype(function)>>;
+      using Variant = TypedSignature<std::remove_const_t<decltype(function)>>;
       bool fits = Variant::runs_on(device.device_type);
       for_each_input([&](auto at) DLX_INLINE_LAMBDA {
         fits &= same(this->template argument<at>().dtype(), Variant::kParameters[at].dtype);
@@ -152,9 +154,9 @@ class TypedCall {
   }
 
   [[noreturn]] DLX_COLD void refuse(DLDevice device) {
-    std::vector<const Parameter*> variants;
+    std::vector<const TypedParameter*> variants;
     for_each_index<std::tuple_size_v<Variants>>([&](auto at) {
-      using Variant = Signature<std::tuple_element_t<at, Variants>>;
+      using Variant = TypedSignature<std::tuple_element_t<at, Variants>>;
       if (Variant::runs_on(device.device_type)) variants.push_back(Variant::kParameters.data());
     });
     std::vector<const View*> arguments(Kernel::kNamed);
@@ -167,7 +169,7 @@ class TypedCall {
   template <class Type, size_t kAt>
   DLX_INLINE decltype(auto) match(NamedSizes& named) {
     using Value = std::decay_t<Type>;
-    constexpr const Parameter& kParameter = Described<Value>::kValue;
+    constexpr const TypedParameter& kParameter = Described<Value>::kValue;
     if constexpr (kParameter.kind == Kind::kScalar) {
       return static_cast<Type&&>(frame_.template value<kAt>());
     } else if constexpr (kParameter.kind == Kind::kSize) {
@@ -236,7 +238,7 @@ class TypedCall {
 
   template <class Typed>
   Typed allocate(Owner& owner, const NamedSizes& named, DLDevice device, const char* name) const {
-    constexpr const Parameter& kParameter = Described<Typed>::kValue;
+    constexpr const TypedParameter& kParameter = Described<Typed>::kValue;
     int64_t shape[kMaxRank + Typed::kRank];
     int64_t sizes[Typed::kRank + 1];
     int64_t strides[Typed::kRank + 1];
@@ -263,7 +265,7 @@ class TypedCall {
     NamedSizes named;
     // Braces evaluate from left to right, so a mismatch blames the later of two arguments.
     std::tuple<decltype(match<Types, kAt>(named))...> values{match<Types, kAt>(named)...};
-    if constexpr (First::count_formulas(&Parameter::has_name) != 0) named.solve();
+    if constexpr (First::count_formulas(&TypedParameter::has_name) != 0) named.solve();
     check_overlaps(values);
     check_outputs_apart(values);
     frame_.accept();
@@ -273,12 +275,12 @@ class TypedCall {
       [[maybe_unused]] auto& value = std::get<at>(values);
       using Value = std::decay_t<decltype(value)>;
       [[maybe_unused]] constexpr size_t kOutput =
-          First::count(&Parameter::is_output, std::min<size_t>(at, Kernel::kNamed));
+          First::count(&TypedParameter::is_output, std::min<size_t>(at, Kernel::kNamed));
       if constexpr (Described<Value>::kValue.is_output()) {
         if (this->template output<at>() != nullptr) return;
         value = this->template allocate<Value>(outputs[kOutput], named, device, this->name(at));
       } else if constexpr (Described<Value>::kValue.is_allocated()) {
-        constexpr size_t kScratch = First::count(&Parameter::is_allocated, at) - kOutput;
+        constexpr size_t kScratch = First::count(&TypedParameter::is_allocated, at) - kOutput;
         value = this->template allocate<Value>(scratch[kScratch], named, device, this->name(at));
       } else if constexpr (!Described<Value>::kValue.has_name()) {
         value.device = device;

@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "../declaration.h"
-#include "../error.h"
+#include "../core/error.h"
+#include "../shapes/declaration.h"
 #include "parameters.h"
 
 DLX_BEGIN_NAMESPACE
@@ -67,10 +67,11 @@ std::string schema_type() {
 }
 
 // A tensor or a size, with its dtype in each of the kernel's variants.
-inline std::string json_parameter(std::string_view name, const std::vector<Parameter>& variants) {
+inline std::string json_parameter(std::string_view name,
+                                  const std::vector<TypedParameter>& variants) {
   constexpr const char* kRoles[] = {"in", "inout", "out", "scratch", "size"};
   constexpr const char* kStrides[] = {"contiguous", "rows", "any"};
-  const Parameter& first = variants[0];
+  const TypedParameter& first = variants[0];
   std::string shape;
   for (int axis = 0; axis < first.rank; ++axis) append_item(shape, first.axes[axis].text, " ");
   std::string text = "{\"name\":" + json_string(name) +
@@ -78,7 +79,7 @@ inline std::string json_parameter(std::string_view name, const std::vector<Param
                      ",\"shape\":" + json_string(shape);
   if (first.kind == Kind::kSize) return text + "}";
   std::string dtypes;
-  for (const Parameter& each : variants) append_item(dtypes, json_dtype(each.dtype));
+  for (const TypedParameter& each : variants) append_item(dtypes, json_dtype(each.dtype));
   return text + ",\"strides\":" + json_string(kStrides[static_cast<int>(first.strides)]) +
          ",\"dtypes\":[" + dtypes + "]}";
 }
@@ -89,7 +90,7 @@ inline std::string name_in(std::string_view entry) {
 }
 
 struct SpeltParameter {
-  std::vector<Parameter> variants;
+  std::vector<TypedParameter> variants;
   std::string scalar_type;
 };
 
@@ -110,7 +111,7 @@ inline Declaration declare_parameters(const char* name, const std::vector<std::s
     needs_star |= entry == "*";
     if (entry == "*") continue;
     const SpeltParameter& each = *next++;
-    const Parameter& first = each.variants[0];
+    const TypedParameter& first = each.variants[0];
     if (first.kind == Kind::kScratch) continue;
     if (first.kind != Kind::kScalar)
       append_item(typed, json_parameter(name_in(entry), each.variants));

@@ -7,7 +7,7 @@
 #include <tuple>
 #include <type_traits>
 
-#include "../shape.h"
+#include "../shapes/shape.h"
 #include "parameters.h"
 
 DLX_BEGIN_NAMESPACE
@@ -16,29 +16,32 @@ namespace detail {
 // `Functions` point to the variants of one kernel.
 template <class... Functions>
 struct TypedKernel {
-  using First = Signature<std::tuple_element_t<0, std::tuple<Functions...>>>;
-  static constexpr size_t kNamed = First::count(&Parameter::has_name);
-  static constexpr size_t kPassed = First::count(&Parameter::is_passed);
-  static constexpr size_t kInputs = First::count(&Parameter::is_input);
-  static constexpr size_t kOutputs = First::count(&Parameter::is_output);
-  static constexpr size_t kAllocated = First::count(&Parameter::is_allocated);
+  using First = TypedSignature<std::tuple_element_t<0, std::tuple<Functions...>>>;
+  static constexpr size_t kNamed = First::count(&TypedParameter::has_name);
+  static constexpr size_t kPassed = First::count(&TypedParameter::is_passed);
+  static constexpr size_t kInputs = First::count(&TypedParameter::is_input);
+  static constexpr size_t kOutputs = First::count(&TypedParameter::is_output);
+  static constexpr size_t kAllocated = First::count(&TypedParameter::is_allocated);
 
-  static constexpr std::array<Parameter, sizeof...(Functions)> variants_of(size_t at) noexcept {
-    return {Signature<Functions>::kParameters[at]...};
+  static constexpr std::array<TypedParameter, sizeof...(Functions)> variants_of(
+      size_t at) noexcept {
+    return {TypedSignature<Functions>::kParameters[at]...};
   }
 
   static constexpr bool are_alike() noexcept {
-    bool alike = ((Signature<Functions>::count(&Parameter::has_name) == kNamed) && ...);
+    bool alike = ((TypedSignature<Functions>::count(&TypedParameter::has_name) == kNamed) && ...);
     for (size_t at = 0; alike && at < kNamed; ++at) {
-      for (const Parameter& each : variants_of(at)) alike &= each.is_like(First::kParameters[at]);
+      for (const TypedParameter& each : variants_of(at))
+        alike &= each.is_like(First::kParameters[at]);
     }
     return alike;
   }
 
   // Whether a variant differs from another one only in a dtype that no call gives.
   static constexpr bool has_hidden_variant() noexcept {
-    constexpr Kind kLastKinds[] = {Signature<Functions>::last_kind()...};
-    constexpr const Parameter* kVariants[] = {Signature<Functions>::kParameters.data()...};
+    constexpr Kind kLastKinds[] = {TypedSignature<Functions>::last_kind()...};
+    constexpr const TypedParameter* kVariants[] = {
+        TypedSignature<Functions>::kParameters.data()...};
     for (size_t one = 0; one < sizeof...(Functions); ++one) {
       for (size_t other = 0; other < one; ++other) {
         bool same_call = kLastKinds[one] == kLastKinds[other];
@@ -55,8 +58,8 @@ struct TypedKernel {
   }
 
   static_assert(First::has_required_input(), "a kernel needs an In or InOut that is not optional");
-  static_assert(((Signature<Functions>::count(&Parameter::has_name, kNamed) == kNamed &&
-                  Signature<Functions>::kParameters.size() <= kNamed + 1) &&
+  static_assert(((TypedSignature<Functions>::count(&TypedParameter::has_name, kNamed) == kNamed &&
+                  TypedSignature<Functions>::kParameters.size() <= kNamed + 1) &&
                  ...),
                 "OnGpu or OnAnyDevice must be the last parameter");
   static_assert(First::has_valid_axes(),
@@ -64,7 +67,7 @@ struct TypedKernel {
   static_assert(First::knows_all_sizes(),
                 "each letter must stand in an argument that is not optional: alone, or as the only "
                 "new letter of a sum or a product");
-  static_assert(First::count_formulas(&Parameter::has_name) <= NamedSizes::kMostFormulas,
+  static_assert(First::count_formulas(&TypedParameter::has_name) <= NamedSizes::kMostFormulas,
                 "a kernel may have at most 64 axes with arithmetic");
   static_assert(kOutputs == 0 || std::is_void_v<typename First::Result>,
                 "a kernel with an Out returns void");
