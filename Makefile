@@ -1,5 +1,6 @@
 # Every target sets up what it needs under .venv/, .envs/ and build/.
-PYTHON ?= python3
+# A distribution's Python is built with optimisation, as users' are. pyenv's is not, by default.
+PYTHON ?= $(shell /usr/bin/python3 -c 'import ensurepip, tomllib' 2> /dev/null && echo /usr/bin/)python3
 BIN := $(CURDIR)/.venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n2
 CUDA_PYTHON := $(CURDIR)/.envs/cuda/bin/python
@@ -81,7 +82,7 @@ bench: library .envs/cuda/ready .envs/neighbours/ready
 	$(CUDA_PYTHON) -m benchmarks --only accelerate training operators --chart docs/calls.svg || failed=1; \
 	$(NEIGHBOURS_PYTHON) -m benchmarks --only libraries || failed=1; \
 	$(STANDIN) -m benchmarks --only cuda || failed=1; \
-	.envs/2.9*/bin/python -m benchmarks --only slots || failed=1; \
+	.envs/2.9*/bin/python -m benchmarks --only calls slots || failed=1; \
 	exit $$failed
 
 opinfo: library

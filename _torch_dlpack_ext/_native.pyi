@@ -62,6 +62,7 @@ class Native(Protocol):
     __file__: str
     table: object
     table_address: int
+    tvm_ffi_relay: int
     key: str
     from_dlpack: Callable[..., torch.Tensor]
     to_dlpack: Callable[..., Any]
@@ -77,5 +78,20 @@ class Native(Protocol):
     def dlpack_device_method(self, original: object, /) -> Any: ...
     def operators(self, torch_names: Any, /) -> Any:
         """torch_dlpack_ext/_operator/native_types.pyi has both types."""
-    def self_test(self) -> None: ...
+    def watch_for_tvm_ffi(self, notify: Callable[[], bool], /) -> None: ...
+    def know_tvm_ffi(
+        self,
+        library: bytes,
+        function_type: type,
+        relay: object,
+        constants: object,
+        judge: object,
+        /,
+    ) -> None: ...
+    def take_tvm_ffi_calls(self, cls: type, is_wanted: bool, /) -> None: ...
+    def try_tvm_ffi_call(
+        self, function: object, args: tuple[Any, ...], on_declining: Callable[[], object], /
+    ) -> Any: ...
+    def observe_tvm_ffi_calls(self, observer: Callable[..., Any] | None, /) -> None: ...
+    def self_test(self) -> torch.Tensor: ...
     def resolves_gpu_stream(self) -> bool: ...

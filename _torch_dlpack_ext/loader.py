@@ -70,7 +70,9 @@ class Loader:
         self.searched: dict[Path, str] = {}
         self.failure: UnavailableError | None = None
         self._patches = attach.Patches()
-        self._only_converts = False
+        self._only_converts = self._wants_tvm_ffi = False
+        # None until we have met it; then why we cannot call its functions, or "".
+        self._tvm_ffi_problem: str | None = None
         self._has_reported_failure = False
         self._renew_lock()
         if hasattr(os, "register_at_fork"):
@@ -149,10 +151,52 @@ class Loader:
             elif self.loaded is not None and (protocol or has_our_table):
                 attach.replace_methods(self._patches, self.loaded, force)
                 attach.replace_to_dlpack(self._patches, self.loaded, force)
+            self._wants_tvm_ffi = has_our_table and (protocol is None or bool(protocol))
+            if self.loaded is not None and not self._meet_tvm_ffi():
+                self.loaded.watch_for_tvm_ffi(self._meet_tvm_ffi)
 
     def uninstall(self) -> None:
         with self.lock:
             self._patches.undo()
+            self._wants_tvm_ffi = False
+            self._meet_tvm_ffi()
+
+    def _meet_tvm_ffi(self) -> bool:
+        """Takes its calls, or gives them back. False until the program has imported it whole."""
+        module, torch, native = sys.modules.get("tvm_ffi"), sys.modules.get("torch"), self.usable
+        is_loading = getattr(getattr(module, "__spec__", None), "_initializing", False)
+        if module is None or is_loading or torch is None or native is None:
+            return False
+        from . import tvm_ffi_calls  # too slow an import for the hook
+
+        with self.lock:
+            if self._tvm_ffi_problem is None:
+                # This may run inside a compiled function, and Dynamo must not trace it.
+                frames = torch._C._dynamo.eval_frame
+                before, self._tvm_ffi_problem = (
+                    frames.set_eval_frame(None),
+                    "its test was interrupted",
+                )
+                try:
+                    self._tvm_ffi_problem = tvm_ffi_calls.introduce(module, native, torch) or ""
+                finally:
+                    frames.set_eval_frame(before)
+            if not self._tvm_ffi_problem:
+                tvm_ffi_calls.take_calls(module.Function, native, self._wants_tvm_ffi)
+        return True
+
+    def knows_tvm_ffi(self) -> bool:
+        """Whether an operator can call its functions natively, whoever makes the bare calls."""
+        return (
+            self._tvm_ffi_problem is not None or self._meet_tvm_ffi()
+        ) and not self._tvm_ffi_problem
+
+    def why_not_tvm_ffi(self) -> str | None:
+        """None while we make its bare calls, or will once the program imports it."""
+        if self.usable is None or not self._wants_tvm_ffi:
+            return "they need our table and the native methods, and those are not both attached"
+        self.knows_tvm_ffi()
+        return self._tvm_ffi_problem or None
 
     @property
     def usable(self) -> Native | None:

@@ -8,21 +8,23 @@ import torch
 
 from . import (
     acceleration,
+    bare_calls,
     chart,
     conversions,
     cuda,
     kit,
     library,
     operators,
+    results,
     shapes,
     slots,
     startup,
     training,
     ways,
 )
-from .timing import Row, table
+from .timing import Row, describe_python, table
 
-SUITES = ("slots", "conversions", "kit", "shapes", "startup")
+SUITES = ("calls", "slots", "conversions", "kit", "shapes", "results", "startup")
 # Each of these needs another environment; see the Makefile.
 OTHERS = ("operators", "accelerate", "training", "libraries", "cuda")
 FLAT_BYTES = 1 << 20
@@ -37,8 +39,8 @@ def main() -> int:
     torch.set_num_threads(1)
     verdicts: list[bool] = []
 
-    def show(results: dict[str, list[Row]]) -> None:
-        for title, rows in results.items():
+    def show(tables: dict[str, list[Row]]) -> None:
+        for title, rows in tables.items():
             print(table(title, rows), flush=True)
             verdicts.extend(row.met for row in rows)
 
@@ -46,6 +48,9 @@ def main() -> int:
         print(sentence + ("" if is_met else " **missed**"), end="\n\n", flush=True)
         verdicts.append(is_met)
 
+    print(describe_python(), end="\n\n")
+    if "calls" in arguments.only:
+        show(bare_calls.run())
     if "slots" in arguments.only:
         show(slots.run(arguments.device))
         growth = slots.memory_growth(arguments.device)
@@ -75,6 +80,8 @@ def main() -> int:
         show(library.run())
     if "shapes" in arguments.only:
         show(shapes.run())
+    if "results" in arguments.only:
+        show(results.run())
     if "startup" in arguments.only:
         show(startup.run())
         hook = startup.hook_ms()

@@ -2,9 +2,10 @@
 
 import torch
 
+import torch_dlpack_ext
 from tools import standin
 
-from . import slots
+from . import bare_calls, slots
 from .conversions import with_methods
 from .timing import Row, compare, statement
 
@@ -40,4 +41,6 @@ def run() -> dict[str, list[Row]]:
         rows.append(exchange("`__dlpack__(stream=current)`", side.cuda_stream, 55))
         rows.append(exchange("`__dlpack__(stream=other)`", other.cuda_stream, 24))
     where = "the stand-in, not a GPU" if standin.is_active() else torch.cuda.get_device_name()
+    torch_dlpack_ext.install(force=True)
+    rows += bare_calls.run_on_cuda(2.8 if standin.is_active() else 1)
     return {f"CUDA tensors on {where}, against torch {torch.__version__}": rows}

@@ -11,11 +11,13 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import torch_dlpack_ext
+from _torch_dlpack_ext import library
 from tools import cxx
 from torch_dlpack_ext import custom_op
-from torch_dlpack_ext._operator.kernels import tvm
 
-from .timing import Row, Timer, compare, statement
+from .conversions import with_methods
+from .timing import Row, Timer, compare, on_stock_torch, statement
 
 THREE = "(Tensor(a!) out, Tensor x, Tensor y) -> ()"
 FOURTEEN = (
@@ -78,7 +80,7 @@ def define_and_impl(name: str, schema: str, kernel: Any) -> Any:
 
 
 def on_an_unknown_release(kernel: Any) -> Any:
-    with mock.patch.object(tvm, "KNOWN_RELEASES", frozenset()):
+    with mock.patch.object(library, "knows_tvm_ffi", bool):
         return define(custom_op, "unknown", kernel, schema=THREE)
 
 
@@ -110,61 +112,79 @@ def under(context: Callable[[], Any], timer: Timer) -> Timer:
     return timed
 
 
-def forms_of_call() -> list[Row]:
+def form_of_call(form: str, how: str) -> Timer:
+    """`how` is "ours", "impl" for `define` and `impl`, or "torch" for torch's `custom_op`."""
+
     def five(out: Any, x: Any, y: Any, first: Any = None, second: Any = None) -> None:
         pass
 
-    def define_both(name: str, more: str, kernel: Any) -> None:
-        schema = THREE.replace(") ->", f"{more}) ->")
-        define(custom_op, name, kernel, schema=schema)
-        define_and_impl(f"{name}_peer", schema, kernel)
+    more, arguments, given = "", "a, x=b, y=c" if "keywords" in form else "a, b, c", {}
+    if "opaque" in form:
+        kind, given["layer"] = opaque_argument()
+        more, arguments = f", {kind} layer", "a, b, c, layer"
+    elif "IntEnum" in form:
+        more, arguments, given["m"] = ", SymInt[] shape, int mode", "a, b, c, b.shape, m", Mode.FAST
+    elif "subclass" in form:
+        given["c"] = Weight(torch.ones(2, 3, 4), requires_grad=False)
+    name, kernel = f"form{[*FORMS].index(form)}_{how}", five if more else nothing
+    schema = THREE.replace(") ->", f"{more}) ->")
+    if how == "impl":
+        define_and_impl(name, schema, kernel)
+    else:
+        make: Define = custom_op if how == "ours" else torch.library.custom_op
+        make(f"benchmark::{name}", kernel, mutates_args=["out"], schema=schema)
+    context = FORMS[form][1]
+    calls = 3000 if context is contextlib.nullcontext else 400
+    return under(context, call_by_name(f"benchmark.{name}", arguments, calls, **given))
 
-    def row(title: str, floor: float, name: str = "three", **options: Any) -> Row:
-        context = options.pop("context", contextlib.nullcontext)
-        peer = options.pop("peer", "peer")
-        ours, theirs = (call_by_name(f"benchmark.{name}_{at}", **options) for at in ("ours", peer))
-        return compare(title, under(context, ours), under(context, theirs), floor=floor)
 
-    kind, layer = opaque_argument()
-    define_both("three", "", nothing)
-    define_both("opaque", f", {kind} layer", five)
-    define_both("sized", ", SymInt[] shape, int mode", five)
-    define(torch.library.custom_op, "three")
-    weight = Weight(torch.ones(2, 3, 4), requires_grad=False)
+# The floor of each, and the context around its calls.
+FORMS: dict[str, tuple[float, Callable[[], Any]]] = {
+    "plain": (6, contextlib.nullcontext),
+    "with keywords": (4, contextlib.nullcontext),
+    "with a `Parameter` subclass": (5.1, contextlib.nullcontext),
+    "with an opaque argument": (6.7, contextlib.nullcontext),
+    "with `x.shape` and an `IntEnum`": (7.3, contextlib.nullcontext),
+    "under `torch.device(...)`": (8.8, lambda: torch.device("cpu")),
+    "under the profiler": (2.7, torch.autograd.profiler.profile),
+    "under a dispatch mode / `torch.library.custom_op`": (0.92, Passing),
+}
+
+
+def forms_of_call() -> list[Row]:
     return [
-        row("plain", 4.4),
-        row("with keywords", 4, arguments="a, x=b, y=c"),
-        row("with a `Parameter` subclass", 5.1, c=weight),
-        row("with an opaque argument", 6.7, "opaque", arguments="a, b, c, layer", layer=layer),
-        row(
-            "with `x.shape` and an `IntEnum`",
-            7.3,
-            "sized",
-            arguments="a, b, c, b.shape, m",
-            m=Mode.FAST,
-        ),
-        row("under `torch.device(...)`", 8.8, context=lambda: torch.device("cpu")),
-        row("under the profiler", 2.7, context=torch.autograd.profiler.profile, calls=500),
-        row(
-            "under a dispatch mode / `torch.library.custom_op`",
-            0.92,
-            context=Passing,
-            peer="torch",
-            calls=300,
-        ),
+        compare(
+            form,
+            form_of_call(form, "ours"),
+            on_stock_torch(form_of_call, form, "torch" if "custom_op" in form else "impl"),
+            floor,
+        )
+        for form, (floor, _) in FORMS.items()
     ]
 
 
+def python_no_op(how: Define) -> Timer:
+    return call(define(how, "python"))
+
+
+def mixed_arguments(is_ours: bool) -> Timer:
+    kernel = kernels().fourteen
+    if is_ours:
+        operator = define(custom_op, "fourteen", kernel, schema=FOURTEEN)
+    else:
+        operator = define_and_impl("fourteen", FOURTEEN, kernel)
+    return call(operator, "a, b, c, d, e, f, g, None, 128, 8, 0.125, 30.0, True, 'NHD'")
+
+
 def run() -> dict[str, list[Row]]:
-    three, fourteen, stock = kernels().three, kernels().fourteen, torch.library.custom_op
+    three, stock = kernels().three, torch.library.custom_op
     allocating = define(custom_op, "allocating", three, schema=THREE, outputs={"out": "x"})
-    mixed = "a, b, c, d, e, f, g, None, 128, 8, 0.125, 30.0, True, 'NHD'"
     x = torch.ones(2, 3, 4)
     rows = [
         compare(
             "Python no-op / `torch.library.custom_op`",
-            call(define(custom_op, "python")),
-            call(define(stock, "python")),
+            python_no_op(custom_op),
+            on_stock_torch(python_no_op, stock),
             floor=62,
         ),
         compare(
@@ -175,23 +195,24 @@ def run() -> dict[str, list[Row]]:
         ),
         compare(
             "fourteen mixed arguments / `define` and `impl`",
-            call(define(custom_op, "fourteen", fourteen, schema=FOURTEEN), mixed),
-            call(define_and_impl("fourteen", FOURTEEN, fourteen), mixed),
+            mixed_arguments(True),
+            on_stock_torch(mixed_arguments, False),
             floor=8.4,
         ),
         compare(
             "inside an Inductor graph / `torch.library.custom_op`",
             in_a_graph(custom_op),
-            in_a_graph(stock),
+            on_stock_torch(in_a_graph, stock),
             floor=14,
         ),
         compare(
             "on an unknown release of tvm-ffi / the bare call",
-            call(on_an_unknown_release(three)),
-            call(three),
+            with_methods(False, call(on_an_unknown_release(three))),
+            with_methods(False, call(three)),
             floor=0.66,
         ),
     ]
+    torch_dlpack_ext.install(force=True)
     return {
         f"Operators, on torch {torch.__version__}": rows,
         "Calls through `torch.ops`, against `define` and `impl`": forms_of_call(),

@@ -1,21 +1,18 @@
 """Each slot from a C loop, against torch's own table or, before 2.10, tvm-ffi's add-on."""
 
-import contextlib
 import ctypes
 import functools
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 import torch_dlpack_ext
-from _torch_dlpack_ext.tables import STANDARD_NAME, address_of
+from _torch_dlpack_ext.tables import address_of
 from tools import cxx
-from torch_dlpack_ext.conformance._raw import Table, resident_bytes
+from torch_dlpack_ext.conformance._raw import resident_bytes
 
-from .timing import ROUNDS, Row, Timer, compare, statement
+from .timing import ROUNDS, Row, Timer, compare
 
 HEADLINE = "2x3x4"
 SLOTS = {
@@ -30,7 +27,6 @@ FLOORS = {
     "export": (1.38, 0.75),
     "import": (1.55, 1.3),
     "allocate": (2.05, 2.2),
-    "call": (1.2, 0.84),
 }
 HAS_OWN_TABLE = torch.__version__ >= "2.10"
 PEER = (
@@ -78,37 +74,6 @@ def loop(slot: str, table: int, tensor: torch.Tensor, calls: int = 20_000) -> Ti
     return timer
 
 
-@contextlib.contextmanager
-def with_each_table(call: Timer) -> Iterator[list[Timer]]:
-    """A bare tvm-ffi call on our table and on the peer's. Use it on a thread of its own."""
-
-    # tvm-ffi caches the table's address per type, so the contents at that address take turns.
-    tables = addresses()
-    switch, ours = Table(), getattr(torch.Tensor, STANDARD_NAME)
-
-    def through(table: int) -> Timer:
-        def timer() -> float:
-            ctypes.memmove(ctypes.addressof(switch), table, ctypes.sizeof(Table))
-            return call()
-
-        return timer
-
-    setattr(torch.Tensor, STANDARD_NAME, ctypes.addressof(switch))
-    try:
-        yield [through(table) for table in tables]
-    finally:
-        setattr(torch.Tensor, STANDARD_NAME, ours)
-
-
-def tvm_ffi_call(device: str) -> Row:
-    import tvm_ffi
-
-    x, y, z = (torch.ones(2, 3, 4, device=device) for _ in range(3))
-    call = statement("f(x, y, z)", f=tvm_ffi.get_global_func("testing.nop"), x=x, y=y, z=z)
-    with with_each_table(call) as (ours, peer):
-        return compare("tvm-ffi call, 3 tensors", ours, peer, FLOORS["call"][not HAS_OWN_TABLE])
-
-
 def freeing(device: str) -> Row:
     """An export leaves a guard in front of the memory's deleter, which must cost very little."""
 
@@ -144,9 +109,6 @@ def run(device: str) -> dict[str, list[Row]]:
         return compare(name, loop(slot, ours, tensor), loop(slot, peer, tensor), floor)
 
     headline = [versus(n, s, plain, FLOORS[s][not HAS_OWN_TABLE]) for s, n in SLOTS.items()]
-    # That cache is per thread; this one takes its stale address with it.
-    with ThreadPoolExecutor(1) as thread:
-        headline.append(thread.submit(tvm_ffi_call, device).result())
 
     def floor_of(slot: str, case: str) -> float:
         share = 0.75 if (slot, case) == ("borrow", "non-contiguous") else 0.9

@@ -1,15 +1,14 @@
 """One empty tvm-ffi kernel with three tensors, called in each way that a user could choose."""
 
 import statistics
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from torch_dlpack_ext import custom_op
 
-from . import operators, slots
+from . import operators
 from .operators import THREE, call, call_by_name, define
-from .timing import ROUNDS, Row
+from .timing import ROUNDS, Row, Timer, on_one_core, on_stock_torch
 
 TITLE = (
     f"An empty tvm-ffi kernel with three tensors, on torch {torch.__version__.partition('+')[0]}"
@@ -22,35 +21,35 @@ IMPL = "define and impl, as torch.ops.ns.op(...)"
 TORCHS = "torch's custom_op, as torch.ops.ns.op(...)"
 
 
-def _medians() -> dict[str, float]:
+def _timer(way: str) -> Timer:
     kernel = operators.kernels().three
 
     def wrapped(out: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
         kernel(out, x, y)
 
-    ours = call(define(custom_op, "way", kernel, schema=THREE))
-    define(torch.library.custom_op, "way", wrapped)
-    operators.define_and_impl("way", THREE, kernel)
-    with slots.with_each_table(call(kernel)) as (on_ours, on_torchs):
-        # The table that a bare call has set stays for the ways after it.
-        timers = {
-            OBJECT: ours,
-            BY_NAME: call_by_name("benchmark.way_ours"),
-            BARE: on_ours,
-            STOCK: on_torchs,
-            IMPL: call_by_name("benchmark.way"),
-            TORCHS: call_by_name("benchmark.way_torch", calls=300),
-        }
+    if way in (BARE, STOCK):
+        return call(kernel)
+    if way == IMPL:
+        operators.define_and_impl("way", THREE, kernel)
+        return call_by_name("benchmark.way")
+    if way == TORCHS:
+        define(torch.library.custom_op, "way", wrapped)
+        return call_by_name("benchmark.way_torch", calls=300)
+    if way == OBJECT:
+        return call(define(custom_op, "object", kernel, schema=THREE))
+    define(custom_op, "way", kernel, schema=THREE)
+    return call_by_name("benchmark.way_ours")
+
+
+def run() -> dict[str, float]:
+    timers = {way: _timer(way) for way in (OBJECT, BARE, BY_NAME)}
+    timers |= {way: on_stock_torch(_timer, way) for way in (STOCK, IMPL, TORCHS)}
+    with on_one_core():
         rounds = [[timer() for timer in timers.values()] for _ in range(ROUNDS)]
     return dict(zip(timers, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
-def run() -> dict[str, float]:
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_medians).result()
-
-
 def rows(times: dict[str, float]) -> dict[str, list[Row]]:
     """From the chart's own figures, so that the two cannot disagree."""
-    pairs = [(OBJECT, BARE, 1.12), (BARE, STOCK, 1.3), (BY_NAME, IMPL, 4.1), (BY_NAME, TORCHS, 17)]
+    pairs = [(OBJECT, BARE, 0.8), (OBJECT, TORCHS, 30), (BY_NAME, IMPL, 6), (BY_NAME, TORCHS, 17)]
     return {TITLE: [Row(f"{a} / {b}", times[a], times[b], floor) for a, b, floor in pairs]}

@@ -7,6 +7,9 @@
 #include "table/self_test.h"
 #include "table/torch/current_stream.h"
 #include "table/torch/torch_table.h"
+#include "table/torch/tvm_ffi_watch.h"
+#include "table/tvm_ffi/bare_call.h"
+#include "table/tvm_ffi/ffi_call.h"
 
 // The build defines it; the loader looks for it in the file before loading.
 #ifndef TORCH_DLPACK_EXT_KEY
@@ -33,13 +36,18 @@ PyObject* has_gpu_stream(PyObject* /*self*/, PyObject* /*unused*/) {
   return PyBool_FromLong(resolves_gpu_stream() ? 1 : 0);
 }
 
+PyObject* watch_for_tvm_ffi(PyObject* /*self*/, PyObject* notify) {
+  TvmFfiWatch::start(notify);
+  Py_RETURN_NONE;
+}
+
 PyObject* self_test(PyObject* /*self*/, PyObject* /*unused*/) {
   return dlx::python::guard([] {
-    const dlx::python::Ref tensor = test_table();
+    dlx::python::Ref tensor = test_table();
 #ifndef TORCH_DLPACK_EXT_WITHOUT_OPERATORS
     test_operator_values(tensor.get());
 #endif
-    return dlx::python::Ref::share(Py_None);
+    return tensor;
   });
 }
 
@@ -49,6 +57,11 @@ PyMethodDef module_methods[] = {
     {"dlpack_method", dlpack_method, METH_VARARGS, nullptr},
     {"dlpack_device_method", dlpack_device_method, METH_O, nullptr},
     {"legacy_to_dlpack_function", legacy_to_dlpack_function, METH_O, nullptr},
+    {"watch_for_tvm_ffi", watch_for_tvm_ffi, METH_O, nullptr},
+    {"know_tvm_ffi", know_tvm_ffi, METH_VARARGS, nullptr},
+    {"take_tvm_ffi_calls", take_tvm_ffi_calls, METH_VARARGS, nullptr},
+    {"try_tvm_ffi_call", try_tvm_ffi_call, METH_VARARGS, nullptr},
+    {"observe_tvm_ffi_calls", observe_tvm_ffi_calls, METH_O, nullptr},
 #ifndef TORCH_DLPACK_EXT_WITHOUT_OPERATORS
     {"operators", operators, METH_O, nullptr},
 #endif
@@ -79,7 +92,10 @@ int fill_module(PyObject* module) {
     void* address = const_cast<DLPackExchangeAPI*>(table().raw());
     const auto number = dlx::python::checked(PyLong_FromVoidPtr(address));
     const auto capsule = table_capsule();
-    const bool added = PyModule_AddObjectRef(module, "table_address", number.get()) == 0 &&
+    const auto relay =
+        dlx::python::checked(PyLong_FromVoidPtr(reinterpret_cast<void*>(relay_outcome)));
+    const bool added = PyModule_AddObjectRef(module, "tvm_ffi_relay", relay.get()) == 0 &&
+                       PyModule_AddObjectRef(module, "table_address", number.get()) == 0 &&
                        PyModule_AddObjectRef(module, "table", capsule.get()) == 0 &&
                        PyModule_AddStringConstant(module, "key", TORCH_DLPACK_EXT_KEY) == 0;
     return added ? 0 : -1;

@@ -15,7 +15,7 @@ CPP = """core shapes typed.h dlx.h typed python python.h nanobind nanobind.h tvm
     libtorch libtorch.h"""
 CPP_ORDER = [
     *(f"csrc/include/dlx/{name}" for name in CPP.split()),
-    *(f"csrc/table/{name}" for name in ("torch", "convert", "")),
+    *(f"csrc/table/{name}" for name in ("torch", "convert", "tvm_ffi", "")),
     *(f"csrc/operator/{name}" for name in ("", "kernel", "route", "binding")),
     "csrc/checker",
     "csrc/module.cpp",

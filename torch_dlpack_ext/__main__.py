@@ -59,6 +59,7 @@ def _status(arguments: argparse.Namespace) -> int:
             ("library", state.library),
             ("autoload", _NO_AUTOLOAD if state.active and not autoloaded else None),
             ("methods", "native" if state.protocol else None),
+            ("tvm-ffi", state.tvm_ffi or "we make its calls"),
             ("stream", stream[stream_matches]),
             *(("looked in", f"{folder}: {found}") for folder, found in state.searched.items()),
             ("operators", state.operators),

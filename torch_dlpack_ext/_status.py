@@ -39,6 +39,8 @@ class Status:
     """Why some or all operators have no direct route. It is known from the first definition on."""
     accelerated: tuple[str, ...] = ()
     """The namespaces that accelerate() or TORCH_DLPACK_EXT_ACCELERATE has been given."""
+    tvm_ffi: str | None = None
+    """Why we leave the bare calls of tvm-ffi to it. Its release is known once it is imported."""
 
 
 def _explain(owner: str | None) -> tuple[str | None, str | None]:
@@ -94,4 +96,5 @@ def _read_status() -> Status:
         caution=_caution(),
         operators=self_test.known_problem(),
         accelerated=accelerated_namespaces(),
+        tvm_ffi=library.why_not_tvm_ffi(),
     )

@@ -8,9 +8,11 @@
 #include <ATen/core/ivalue.h>
 #include <ATen/core/jit_type.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "../table/torch/describe.h"
+#include "../table/tvm_ffi/ffi_call.h"
 #include "torch_names.h"
 
 namespace torch_dlpack_ext::op {
@@ -46,9 +48,6 @@ dlx::python::Ref unbox(c10::IValue value);
 
 // For a value that is not a tensor. Empty unless it is a number or a string that fits the type.
 dlx::python::Ref convert_unusual(const ValueType& type, PyObject* value);
-
-// The items of a tvm_ffi.Array of ints as a list. Empty for any other value.
-DLX_NOINLINE dlx::python::Ref ints_of_ffi_array(PyObject* value);
 
 // Looks on the object at each call, as torch does: it or its class may gain an override later.
 DLX_NOINLINE bool overrides_functions(PyObject* tensor);
@@ -116,7 +115,12 @@ dlx::python::Ref normalize(const ValueType& type, PyObject* value, const OnTenso
   if (!type.is_list) return normalize_item(type, value, on_tensor);
   const bool is_list = PyList_CheckExact(value);
   if (!is_list && !PyTuple_CheckExact(value) && !has_type(value, TorchNames::size_type)) {
-    return type.kind == ValueType::Kind::kInt ? ints_of_ffi_array(value) : Ref();
+    // Python's way through a tvm_ffi.Array takes microseconds for each item.
+    const Ref items = type.kind == ValueType::Kind::kInt ? items_of_ffi_array(value) : Ref();
+    const auto is_int = [](PyObject* item) { return PyLong_CheckExact(item); };
+    PyObject** first = items ? PySequence_Fast_ITEMS(items.get()) : nullptr;
+    return items && std::all_of(first, first + PyList_GET_SIZE(items.get()), is_int) ? items
+                                                                                     : Ref();
   }
   // A copy first, since a conversion may run Python code, which may change the caller's list.
   Ref list = dlx::python::checked(is_list ? PyList_GetSlice(value, 0, PY_SSIZE_T_MAX)

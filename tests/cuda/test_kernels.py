@@ -8,6 +8,7 @@ import torch_dlpack_ext
 from support import NATIVE
 from support.extras import require_program
 from support.gpu import FRESH, being_written, needs_kernels, needs_nvidia
+from support.taken import assert_bare_calls_are_as_on_stock_torch
 from tools import cxx
 
 pytestmark = needs_nvidia
@@ -20,6 +21,11 @@ def multiply_add():
     source = cxx.ROOT / "examples/tvm_ffi_kernel/kernel.cu"
     library = cxx.build([source], ["-shared", "-Xcompiler=-fPIC", *flags], "nvcc")
     return tvm_ffi.load_module(str(library)).multiply_add
+
+
+def test_bare_calls_get_the_streams_that_they_do_on_stock_torch():
+    streams = assert_bare_calls_are_as_on_stock_torch(BARE_CALLS_DEVICE="cuda")["streams"]
+    assert "first" in str(streams[0]) and "first" not in str(streams[1])
 
 
 def test_the_example_compiles_and_checks_its_arguments(device, multiply_add):

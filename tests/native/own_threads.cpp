@@ -16,11 +16,11 @@
 namespace {
 
 using torch_dlpack_ext::BlockPool;
-using torch_dlpack_ext::PinTable;
+using torch_dlpack_ext::PinEntry;
 
 constexpr int kThreads = 4;
 constexpr int kRounds = 40000;
-// Enough for the table of pins to grow, and to shrink again.
+// Enough for the trees of pins to grow.
 std::atomic<DLManagedTensorVersioned*> mailboxes[16384];
 std::atomic<int> live{0};
 std::mutex stand_in_for_the_gil;
@@ -37,14 +37,13 @@ void free_memory(void* memory) {
 }
 
 struct Unpin {
-  void operator()(int* memory) const { PinTable::unpin({memory, free_memory}); }
+  void operator()(PinEntry* entry) const { entry->unpin(); }
 };
-using Pinned = std::unique_ptr<int, Unpin>;
+using Pinned = std::unique_ptr<PinEntry, Unpin>;
 
 DLManagedTensorVersioned* export_memory(int* memory, int rank) {
-  PinTable::pin({memory, free_memory});
   const std::scoped_lock locked(stand_in_for_the_gil);
-  dlx::Builder<Pinned, BlockPool> builder(Pinned(memory), rank);
+  dlx::Builder<Pinned, BlockPool> builder(Pinned(&PinEntry::pin({memory, free_memory})), rank);
   return builder.data(memory).shape(std::vector<int>(rank, 1)).build().release();
 }
 
@@ -66,10 +65,10 @@ void work(uint32_t random) {
     auto& mailbox = mailboxes[(random >> 8) % reach];
     release(mailbox.exchange(export_memory(memory, round % 16)), round % 2 == 0);
     if (random >> 31 != 0) {
-      PinTable::free_when_unpinned({std::exchange(memory, allocate()), free_memory});
+      PinEntry::free_when_unpinned({std::exchange(memory, allocate()), free_memory});
     }
   }
-  PinTable::free_when_unpinned({memory, free_memory});
+  PinEntry::free_when_unpinned({memory, free_memory});
   for (auto& mailbox : mailboxes) release(mailbox.exchange(nullptr), false);
 }
 

@@ -14,6 +14,7 @@ import tvm_ffi
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import SANITIZED, address_of, echo, multiply_add, probe_kernels, run, same_storage
+from support.extras import release
 from support.operators import define, is_direct, python_frames_of, through_dispatcher
 from support.special import shrunk
 from tools import cxx
@@ -37,7 +38,7 @@ def test_no_python_runs(wrap):
     operator = define(wrap(multiply_add()), schema=THREE)
     assert torch.equal(operator(X, X, X), X * X + X)
     assert python_frames_of(lambda: operator(X, X, X)) == []
-    assert (operator._kernels.by_device[None].tvm.abi is not None) == IS_KNOWN
+    assert operator._kernels.by_device[None].tvm.is_native == IS_KNOWN
     assert is_direct(operator, X, X, X)
 
 
@@ -287,15 +288,13 @@ def test_threads_errors_and_a_million_calls_leak_nothing():
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("release", "variables"), [("0.1.9", {}), ("0.1.8.post2", {"UNKNOWN_TVM_FFI": 1})]
+    ("version", "variables"), [("0.1.9", {}), ("0.1.8.post2", {"UNKNOWN_TVM_FFI": 1})]
 )
-def test_other_releases(release, variables, tmp_path):
+def test_other_releases(version, variables):
     """The first is the oldest that we know. The second stands for an ABI that we do not."""
-    install = ["pip", "install", "--no-deps", "--target", tmp_path, f"apache-tvm-ffi=={release}"]
-    run(sys.executable, "-m", *install)
-    variables = {"PYTHONPATH": tmp_path, **variables}
+    variables = {"PYTHONPATH": release(f"apache-tvm-ffi=={version}"), **variables}
     assert (
-        release
+        version
         in run(
             sys.executable, "-c", "import tvm_ffi; print(tvm_ffi.__version__)", **variables
         ).stdout

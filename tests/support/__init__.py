@@ -113,9 +113,13 @@ def assert_refused(outcome, words, kind=BufferError):
     assert "\n" not in str(outcome.error)
 
 
+def search_path(*first):
+    return os.pathsep.join(map(str, (*first, cxx.ROOT, cxx.ROOT / "tests")))
+
+
 def environment(**changes):
     """For a child process that can import the test helpers. None removes a variable."""
-    merged = {**os.environ, "PYTHONPATH": f"{cxx.ROOT}{os.pathsep}{cxx.ROOT / 'tests'}", **changes}
+    merged = {**os.environ, "PYTHONPATH": search_path(), **changes}
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 

@@ -132,6 +132,16 @@ PyObject* call_slot(PyObject* self, PyObject* args, PyObject* keywords) {
   return call_python_method(self, args, keywords);
 }
 
+getattrofunc look_up_in_python = nullptr;  // the same function for every class with a __getattr__
+
+// That function makes a bound __getattribute__ for each lookup on a module such as `torch.ops`.
+PyObject* look_up(PyObject* self, PyObject* name) {
+  if (PyObject* found = PyObject_GenericGetAttr(self, name)) return found;
+  if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0) return nullptr;
+  PyErr_Clear();
+  return look_up_in_python(self, name);
+}
+
 PyTypeObject* as_type(PyObject* type) {
   if (!PyType_Check(type)) dlx::fail(dlx::ErrorKind::kType, "expected a class");
   return reinterpret_cast<PyTypeObject*>(type);
@@ -157,6 +167,18 @@ PyObject* give_calls_back(PyObject* /*self*/, PyObject* type) {
     if (as_type(type)->tp_call == call_slot) as_type(type)->tp_call = call_python_method;
     return py::Ref::share(Py_None);
   });
+}
+
+// Here too, an assignment to __getattr__ or __getattribute__ takes the slot back.
+PyObject* take_lookups(PyObject* /*self*/, PyObject* args) {
+  PyTypeObject* type = nullptr;
+  int is_wanted = 0;
+  if (PyArg_ParseTuple(args, "O!p", &PyType_Type, &type, &is_wanted) == 0) return nullptr;
+  if (look_up_in_python == nullptr) look_up_in_python = type->tp_getattro;
+  if (type->tp_getattro == look_up_in_python || type->tp_getattro == look_up) {
+    type->tp_getattro = is_wanted != 0 ? look_up : look_up_in_python;
+  }
+  Py_RETURN_NONE;
 }
 
 PyObject* takes_calls(PyObject* /*self*/, PyObject* type) {

@@ -125,6 +125,7 @@ PyMethodDef operator_methods[] = {
     {"is_in_dual_level", is_in_dual_level, METH_NOARGS, nullptr},
     {"take_calls", take_calls, METH_O, nullptr},
     {"give_calls_back", give_calls_back, METH_O, nullptr},
+    {"take_lookups", take_lookups, METH_VARARGS, nullptr},
     {"takes_calls", takes_calls, METH_O, nullptr},
     {"set_newcomer_hook", set_newcomer_hook, METH_O, nullptr},
     {"unless_frames_are_hooked", unless_frames_are_hooked, METH_VARARGS, nullptr},
@@ -156,8 +157,6 @@ PyObject* operators(PyObject* /*self*/, PyObject* torch_names) {
     if (PyModule_AddFunctions(module.get(), operator_methods) != 0) throw py::PythonError();
     add("Route", make_route_type());
     add("Operator", make_operator_type());
-    add("tvm_ffi_relay",
-        py::checked(PyLong_FromVoidPtr(reinterpret_cast<void*>(op::TvmFunction::relay))));
     return module;
   });
 }

@@ -61,10 +61,10 @@ DLX_COLD void Kernel::translate_memory_error(const py::PythonError& error) const
 }
 
 DLX_INLINE py::Ref Kernel::invoke(const Callee& callee, PyObject* const* arguments,
-                                  uint64_t defaulted, int gpu) const {
+                                  uint64_t defaulted) const {
   try {
     if (callee.tvm) {
-      if (py::Ref result = callee.tvm->call(arguments, sources_.size(), gpu)) return result;
+      if (py::Ref result = callee.tvm->call(arguments, sources_.size())) return result;
     }
     // A kernel with variants never takes this branch, since its `omitted_` is empty.
     if (DLX_UNLIKELY((defaulted & omitted_) != 0)) {
@@ -79,7 +79,7 @@ DLX_INLINE py::Ref Kernel::invoke(const Callee& callee, PyObject* const* argumen
 
 DLX_NOINLINE py::Ref Kernel::call_with_outputs(const Callee& callee, const int64_t* shapes,
                                                const Signature& signature, PyObject* const* values,
-                                               uint64_t defaulted, int gpu) const {
+                                               uint64_t defaulted) const {
   PyObject* arguments[kMostArguments];
   for (size_t at = 0; at < sources_.size(); ++at) {
     if (sources_[at] >= 0) arguments[at] = values[sources_[at]];
@@ -101,7 +101,7 @@ DLX_NOINLINE py::Ref Kernel::call_with_outputs(const Callee& callee, const int64
         made.keep(outputs_[at].obtain(signature, values, shapes, buffer_for(at)));
     storages[at] = storage_now(at);
   }
-  const py::Ref returned = invoke(callee, arguments, defaulted, gpu);
+  const py::Ref returned = invoke(callee, arguments, defaulted);
   py::Ref result = outputs_.size() == 1
                        ? py::Ref::share(made.data()[0])  // NOLINT(*.CallAndMessage): as above
                        : py::checked(PyTuple_New(static_cast<Py_ssize_t>(outputs_.size())));
@@ -125,17 +125,15 @@ DLX_NOINLINE py::Ref Kernel::call_with_outputs(const Callee& callee, const int64
 
 DLX_INLINE py::Ref Kernel::call_callee(const Callee& callee, const int64_t* shapes,
                                        const Signature& signature, PyObject* const* values,
-                                       uint64_t defaulted, int gpu) const {
-  if (!outputs_.empty())
-    return call_with_outputs(callee, shapes, signature, values, defaulted, gpu);
-  py::Ref result = invoke(callee, values, defaulted, gpu);
+                                       uint64_t defaulted) const {
+  if (!outputs_.empty()) return call_with_outputs(callee, shapes, signature, values, defaulted);
+  py::Ref result = invoke(callee, values, defaulted);
   if (result.get() == Py_None && signature.results.empty()) return result;
   return finish_result(*this, signature, result, values);
 }
 
 DLX_NOINLINE py::Ref Kernel::call_with_shapes(const Shapes& shapes, const Signature& signature,
-                                              PyObject* const* values, uint64_t defaulted,
-                                              int gpu) const {
+                                              PyObject* const* values, uint64_t defaulted) const {
   // The outputs' shapes are copied out, since Python code may run and resize an input.
   PackedShapes of_outputs;
   const Callee* variant = nullptr;
@@ -145,13 +143,13 @@ DLX_NOINLINE py::Ref Kernel::call_with_shapes(const Shapes& shapes, const Signat
     if (variants_) variant = variants_->find(values, sizes);
   }
   return call_callee(variant != nullptr ? *variant : *this, of_outputs.data(), signature, values,
-                     defaulted, gpu);
+                     defaulted);
 }
 
 DLX_INLINE py::Ref Kernel::call(const Signature& signature, PyObject* const* values,
-                                uint64_t defaulted, int gpu) const {
-  if (shapes_) return call_with_shapes(*shapes_, signature, values, defaulted, gpu);
-  return call_callee(*this, nullptr, signature, values, defaulted, gpu);
+                                uint64_t defaulted) const {
+  if (shapes_) return call_with_shapes(*shapes_, signature, values, defaulted);
+  return call_callee(*this, nullptr, signature, values, defaulted);
 }
 
 }  // namespace torch_dlpack_ext::op

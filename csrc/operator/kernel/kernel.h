@@ -25,9 +25,9 @@ struct Kernel : Callee {
   explicit Kernel(const Reader& description);
 
   // `values` has one for each parameter, and `defaulted` is from Signature::find_defaulted().
-  // `gpu` is the index of the tensors' CUDA device, or -1 on the CPU. Returns a checked result.
-  dlx::python::Ref call(const Signature& signature, PyObject* const* values, uint64_t defaulted,
-                        int gpu) const;
+  // Returns a checked result.
+  dlx::python::Ref call(const Signature& signature, PyObject* const* values,
+                        uint64_t defaulted) const;
 
   Aliases aliases;
   PyObject* check_result;  // raises for a result of the wrong form, and returns any other
@@ -35,16 +35,16 @@ struct Kernel : Callee {
 
  private:
   dlx::python::Ref call_with_shapes(const Shapes& shapes, const Signature& signature,
-                                    PyObject* const* values, uint64_t defaulted, int gpu) const;
+                                    PyObject* const* values, uint64_t defaulted) const;
   // `shapes` are those that were declared for outputs, as in PackedShapes.
   dlx::python::Ref call_with_outputs(const Callee& callee, const int64_t* shapes,
                                      const Signature& signature, PyObject* const* values,
-                                     uint64_t defaulted, int gpu) const;
+                                     uint64_t defaulted) const;
   dlx::python::Ref call_callee(const Callee& callee, const int64_t* shapes,
                                const Signature& signature, PyObject* const* values,
-                               uint64_t defaulted, int gpu) const;
-  dlx::python::Ref invoke(const Callee& callee, PyObject* const* arguments, uint64_t defaulted,
-                          int gpu) const;
+                               uint64_t defaulted) const;
+  dlx::python::Ref invoke(const Callee& callee, PyObject* const* arguments,
+                          uint64_t defaulted) const;
   void translate_memory_error(const dlx::python::PythonError& error) const;
   dlx::python::Ref invoke_without_defaults(PyObject* const* arguments, uint64_t defaulted) const;
 

@@ -10,7 +10,7 @@
 
 #include "../reader.h"
 #include "shapes.h"
-#include "tvm_ffi_call.h"
+#include "tvm_function.h"
 
 namespace torch_dlpack_ext::op {
 

@@ -1,10 +1,9 @@
 #include "boxed.h"
 
-#include <chrono>
 #include <exception>
-#include <thread>
 #include <utility>
 
+#include "../../table/torch/thread_end.h"
 #include "scopes.h"
 
 namespace torch_dlpack_ext::op {
@@ -39,19 +38,6 @@ void idle_kernel(const c10::OperatorHandle& /*handle*/, torch::jit::Stack* stack
   // Only where someone's __call__ has swallowed the call.
   dlx::fail(dlx::ErrorKind::kRuntime,
             "an operator failed, and its error was lost; undo accelerate");
-}
-
-// What `body` throws. Where Python is ending this thread at shutdown, it never returns.
-template <class Body>
-DLX_INLINE std::exception_ptr error_of(const Body& body) noexcept {
-  try {
-    body();
-    return nullptr;
-  } catch (...) {
-    // The unwinding with which Python ends a thread is no C++ exception, and must not go on.
-    while (!std::current_exception()) std::this_thread::sleep_for(std::chrono::hours(1));
-    return std::current_exception();
-  }
 }
 
 template <class Items>
@@ -190,6 +176,12 @@ Decision BoxedCall::decide(const Given& given) {
 }
 
 py::Ref BoxedCall::run() {
+  // From torch 2.10, dropping a tensor's second reference takes the GIL. So ours go once we have
+  // it.
+  c10::SmallVector<at::Tensor, 8> held;
+  for (const c10::IValue& each : stack_) {
+    if (HeldTensor::kNeedsGil && each.isTensor()) held.push_back(each.toTensor());
+  }
   PyThreadState* const thread = PyEval_SaveThread();
   std::exception_ptr error = error_of([&] { route_.handle.callBoxed(stack_); });
   error_of([&] { PyEval_RestoreThread(thread); });

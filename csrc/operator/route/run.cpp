@@ -62,7 +62,7 @@ DLX_INLINE py::Ref run_kernel(Call& call) {
   std::optional<c10::NoGradGuard> no_grad;
   if (DLX_UNLIKELY(rules.runs_without_grad_mode) && call.passes_autograd()) no_grad.emplace();
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): decide() has seen the kernel
-  return call.lane->kernel->call(signature, call.values, call.defaulted, call.gpu);
+  return call.lane->kernel->call(signature, call.values, call.defaulted);
 }
 
 // Records the event that the dispatcher would, and steps out of the modes that it would.

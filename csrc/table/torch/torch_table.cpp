@@ -10,6 +10,7 @@
 #include "describe.h"
 #include "export.h"
 #include "import.h"
+#include "tvm_ffi_watch.h"
 
 namespace torch_dlpack_ext {
 namespace {
@@ -23,6 +24,7 @@ struct TorchProducer : dlx::python::ProducerBase {
     borrow_tensor_read_only(object, out);
   }
   DLX_INLINE static dlx::Tensor export_tensor(PyObject* object) {
+    TvmFfiWatch::look();
     return torch_dlpack_ext::export_tensor(object);
   }
   static dlx::Tensor export_read_only(PyObject* object) {
@@ -53,6 +55,7 @@ struct TorchProducer : dlx::python::ProducerBase {
 void initialize() {
   static std::atomic<bool> done{false};
   if (done.load()) return;
+  published_table = table().raw();
   Devices::initialize();
   DTypes::initialize();
   Describer::initialize();

@@ -11,6 +11,8 @@ namespace torch_dlpack_ext {
 void initialize();
 
 dlx::python::Table table() noexcept;
+// The same, for hot paths.
+inline const DLPackExchangeAPI* published_table = nullptr;
 dlx::python::Ref table_capsule();
 
 }  // namespace torch_dlpack_ext

@@ -49,7 +49,7 @@ class Variant(NamedTuple):
 
     def detour(self) -> str | None:
         """Why the direct route calls it through Python; None where it does not."""
-        if self.tvm is not None and self.tvm.abi is not None:
+        if self.tvm is not None and self.tvm.is_native:
             return None
         if self.tvm is not None and self.tvm.is_plain:
             return "the library does not know this release of tvm-ffi; use one that it does"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import types
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -80,6 +81,12 @@ def _publish(operator: Any) -> None:
 
 
 def _update_classes() -> None:
+    for cls in (type(torch.ops), type(torch.ops.aten)):
+        if (
+            hasattr(cls, "__getattr__")
+            and cls.__getattribute__ is types.ModuleType.__getattribute__
+        ):
+            _library().take_lookups(cls, bool(_attachments or _newcomer_hooks))
     for cls in (names().overload_type, names().packet_type):
         if _attachments or _newcomer_hooks:
             default = True if _newcomer_hooks else None

@@ -4,8 +4,6 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/RefcountedDeleter.h>
 
-#include <mutex>
-
 namespace torch_dlpack_ext {
 namespace {
 
@@ -27,7 +25,7 @@ class GuardedMapping final : public at::MapAllocator {
   ~GuardedMapping() override {
     // Otherwise the base's destructor would report a free to the profiler.
     size_ = 0;
-    PinTable::free_when_unpinned({&real_, deleter_});
+    PinEntry::free_when_unpinned({&real_, deleter_});
   }
 
   void* data() const override { return real_.data(); }
@@ -53,8 +51,6 @@ class GuardedMapping final : public at::MapAllocator {
 }  // namespace
 
 void Pin::initialize() {
-  static std::once_flag once;
-  std::call_once(once, PinTable::guard_forks);
   allow(c10::GetDefaultCPUAllocator()->raw_deleter());  // the first takes kCpuSlot
   allow(find_blob_deleter());
   allow(find_slice_deleter());
@@ -68,10 +64,6 @@ void Pin::allow(c10::DeleterFnPtr deleter) noexcept {
 }
 
 Memory Pin::install_guard(c10::StorageImpl& storage) {
-#ifdef Py_GIL_DISABLED
-  static std::mutex in_place_of_the_gil;
-  const std::scoped_lock locked(in_place_of_the_gil);
-#endif
   c10::DataPtr& memory = memory_of(storage);
   const c10::DeleterFnPtr deleter = memory.get_deleter();
   const auto guard_if_allowed = [&]() -> Memory {

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <mutex>
 #include <utility>
 
 #include "pin_table.h"
@@ -25,19 +26,22 @@ class Pin {
   // every device. Needs the GIL.
   DLX_INLINE explicit Pin(c10::StorageImpl& storage) {
     const c10::DataPtr& memory = memory_of(storage);
-    if (memory.get_deleter() == guard<kCpuSlot>) {
-      memory_ = {memory.get_context(), deleters_[kCpuSlot]};
-    } else if (memory.device().is_cpu()) {
-      memory_ = install_guard(storage);
-    }
-    if (memory_.context != nullptr) PinTable::pin(memory_);
+    if (!memory.device().is_cpu()) return;
+#ifdef Py_GIL_DISABLED
+    static std::mutex in_place_of_the_gil;
+    const std::scoped_lock locked(in_place_of_the_gil);
+#endif
+    const Memory guarded = memory.get_deleter() == guard<kCpuSlot>
+                               ? Memory{memory.get_context(), deleters_[kCpuSlot]}
+                               : install_guard(storage);
+    if (guarded.context != nullptr) entry_ = &PinEntry::pin(guarded);
   }
   Pin(const Pin&) = delete;
   Pin& operator=(const Pin&) = delete;
 
   // Call it once, on any thread. It frees the memory if the storage has let go of it.
   DLX_INLINE void release() const noexcept {
-    if (memory_.context != nullptr) PinTable::unpin(memory_);
+    if (entry_ != nullptr) entry_->unpin();
   }
 
  private:
@@ -47,7 +51,7 @@ class Pin {
   // Torch calls it on any thread, with or without the GIL.
   template <size_t kSlot>
   static void guard(void* context) {
-    PinTable::free_when_unpinned({context, deleters_[kSlot]});
+    PinEntry::free_when_unpinned({context, deleters_[kSlot]});
   }
 
   template <size_t... kEach>
@@ -60,7 +64,7 @@ class Pin {
 
   // The deleter behind each guard. A slot is filled before its guard is handed out, and only once.
   static inline std::atomic<c10::DeleterFnPtr> deleters_[kSlots];
-  Memory memory_;
+  PinEntry* entry_ = nullptr;
 };
 
 }  // namespace torch_dlpack_ext

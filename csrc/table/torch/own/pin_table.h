@@ -1,17 +1,9 @@
 // Counts the pins on each piece of memory, and puts off its free until the last one is gone.
-// Free of torch and Python. Any thread may call any function.
+// Free of torch and Python, and of locks.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
-#include <mutex>
-#include <new>
-#include <thread>
-#include <utility>
-
-#ifndef _WIN32
-#include <pthread.h>
-#endif
 
 #include <dlx/core/config.h>
 
@@ -23,130 +15,98 @@ struct Memory {
   void (*deleter)(void*) = nullptr;
 };
 
-class PinTable {
+// The entries form trees, and the hash of a context is a path from a root. Memory takes the first
+// entry on its path that is idle or its own. Entries never move and are never freed, so there are
+// about as many as there ever were pinned pieces of memory at one time.
+class alignas(64) PinEntry {
  public:
-  // Call once. A child of fork() then finds every lock open.
-  static void guard_forks() {
-#ifndef _WIN32
-    const auto lock_all = [] {
-      for (Shard& shard : shards_) shard.lock();
-    };
-    const auto unlock_all = [] {
-      for (Shard& shard : shards_) shard.unlock();
-    };
-    pthread_atfork(lock_all, unlock_all, unlock_all);
-#endif
-  }
-
-  // The context is not NULL. Throws std::bad_alloc.
-  DLX_INLINE static void pin(Memory memory) {
-    Shard& shard = shard_of(memory);
-    const std::scoped_lock locked(shard);
-    const uint32_t used = shard.used.load(std::memory_order_relaxed);
-    if (DLX_UNLIKELY(2 * used >= shard.mask) && !shard.resize(2 * shard.mask + 1)) {
-      throw std::bad_alloc();
-    }
-    Entry& entry = shard.entries[shard.find(memory)];
-    if (entry.pins++ != 0) return;
-    entry.memory = memory;
-    shard.used.store(used + 1, std::memory_order_relaxed);
-  }
-
-  // The last pin makes the calls that free_when_unpinned() has put off.
-  DLX_INLINE static void unpin(Memory memory) noexcept {
-    Shard& shard = shard_of(memory);
-    shard.lock();
-    const uint32_t at = shard.find(memory);
-    uint32_t frees = --shard.entries[at].pins == 0 ? shard.erase(at) : 0;
-    shard.unlock();
-    for (; DLX_UNLIKELY(frees != 0); --frees) memory.deleter(memory.context);
-  }
-
-  DLX_INLINE static void free_when_unpinned(Memory memory) {
-    if (Shard& shard = shard_of(memory); shard.used.load(std::memory_order_acquire) != 0) {
-      const std::scoped_lock locked(shard);
-      if (Entry& entry = shard.entries[shard.find(memory)]; entry.pins != 0) {
-        ++entry.put_off_frees;
-        return;
+  // Only one thread at a time may pin, which the GIL sees to. Throws std::bad_alloc.
+  DLX_INLINE static PinEntry& pin(Memory memory) {
+    uint64_t path = path_of(memory);
+    for (PinEntry* entry = roots() + (path >> kRootShift);; path >>= 2) {
+      const uint32_t pins = entry->pins_.load(std::memory_order_relaxed);
+      if (DLX_UNLIKELY(!entry->is_for(memory))) {
+        if (entry->state_.load(std::memory_order_acquire) != pins * kUnpin) {
+          std::atomic<PinEntry*>& child = entry->child_on(path);
+          if (child.load(std::memory_order_relaxed) == nullptr) child.store(new PinEntry());
+          entry = child.load(std::memory_order_relaxed);
+          continue;
+        }
+        entry->context_.store(memory.context, std::memory_order_relaxed);
+        entry->deleter_.store(memory.deleter, std::memory_order_relaxed);
       }
+      entry->pins_.store(pins + 1, std::memory_order_release);
+      return *entry;
+    }
+  }
+
+  // On any thread. The last pin makes the calls that were put off.
+  DLX_INLINE void unpin() noexcept {
+    const uint64_t state = state_.fetch_add(kUnpin, std::memory_order_acq_rel) + kUnpin;
+    if (DLX_UNLIKELY(state % kUnpin != 0)) catch_up(state);
+  }
+
+  // On any thread.
+  DLX_INLINE static void free_when_unpinned(Memory memory) {
+    uint64_t path = path_of(memory);
+    for (PinEntry* entry = roots() + (path >> kRootShift); entry != nullptr; path >>= 2) {
+      if (entry->is_for(memory) && entry->put_off(memory)) return;
+      entry = entry->child_on(path).load(std::memory_order_acquire);
     }
     memory.deleter(memory.context);
   }
 
  private:
-  struct Entry {
-    Memory memory;
-    uint32_t pins = 0;           // 0 for an empty entry
-    uint32_t put_off_frees = 0;  // the slices of one storage share a context, and each frees it
-  };
+  static constexpr uint64_t kUnpin = uint64_t{1} << 32;
+  static constexpr int kRootShift = 54;
 
-  // A hash table with linear probing, at most half full. Its lock is held for a few instructions,
-  // and a mutex would double the time of an export.
-  struct alignas(64) Shard {
-    static constexpr uint32_t kLeastMask = 63;
-
-    DLX_INLINE void lock() noexcept {
-      while (DLX_UNLIKELY(is_locked.exchange(true, std::memory_order_acquire))) {
-        std::this_thread::yield();
-      }
-    }
-    DLX_INLINE void unlock() noexcept { is_locked.store(false, std::memory_order_release); }
-
-    DLX_INLINE uint32_t home_of(Memory memory) const noexcept {
-      return static_cast<uint32_t>(hash_of(memory) >> 26) & mask;
-    }
-
-    // The place of the memory's entry, or else the empty one where it belongs.
-    DLX_INLINE uint32_t find(Memory memory) const noexcept {
-      uint32_t at = home_of(memory);
-      while (entries[at].pins != 0 && DLX_UNLIKELY(entries[at].memory.context != memory.context ||
-                                                   entries[at].memory.deleter != memory.deleter)) {
-        at = (at + 1) & mask;
-      }
-      return at;
-    }
-
-    // Returns the frees that were put off. Later entries move up, so that find() meets no gap.
-    DLX_INLINE uint32_t erase(uint32_t gap) noexcept {
-      const uint32_t frees = std::exchange(entries[gap].put_off_frees, 0);
-      for (uint32_t at = (gap + 1) & mask; entries[at].pins != 0; at = (at + 1) & mask) {
-        if (((at - home_of(entries[at].memory)) & mask) < ((at - gap) & mask)) continue;
-        entries[std::exchange(gap, at)] = std::exchange(entries[at], {});
-      }
-      const uint32_t left = used.load(std::memory_order_relaxed) - 1;
-      used.store(left, std::memory_order_release);
-      if (DLX_UNLIKELY(mask > kLeastMask && left < mask / 8)) resize(mask / 2);
-      return frees;
-    }
-
-    // False, with nothing changed, where there is no memory for it.
-    DLX_COLD bool resize(uint32_t new_mask) noexcept {
-      new_mask |= kLeastMask;
-      auto* fresh = new (std::nothrow) Entry[size_t{new_mask} + 1];
-      if (fresh == nullptr) return false;
-      const Entry* old = std::exchange(entries, fresh);
-      const uint32_t old_mask = std::exchange(mask, new_mask);
-      for (uint32_t at = 0; old != nullptr && at <= old_mask; ++at) {
-        if (old[at].pins != 0) entries[find(old[at].memory)] = old[at];
-      }
-      delete[] old;
-      return true;
-    }
-
-    std::atomic<bool> is_locked;
-    std::atomic<uint32_t> used;
-    uint32_t mask;
-    Entry* entries;  // never freed, since tensors still die while the process ends
-  };
-
-  DLX_INLINE static uint64_t hash_of(Memory memory) noexcept {
-    return reinterpret_cast<uintptr_t>(memory.context) * uint64_t{0x9E37'79B9'7F4A'7C15};
-  }
-  DLX_INLINE static Shard& shard_of(Memory memory) noexcept {
-    return shards_[hash_of(memory) >> 58];
+  DLX_INLINE static PinEntry* roots() noexcept {
+    static PinEntry entries[uint64_t{1} << (64 - kRootShift)];
+    return entries;
   }
 
-  static inline Shard shards_[64];
+  // The low bits of a product are poor, so they get the high ones too.
+  DLX_INLINE static uint64_t path_of(Memory memory) noexcept {
+    const uint64_t hash =
+        reinterpret_cast<uintptr_t>(memory.context) * uint64_t{0x9E37'79B9'7F4A'7C15};
+    return hash ^ hash >> 32;
+  }
+
+  DLX_INLINE std::atomic<PinEntry*>& child_on(uint64_t path) noexcept {
+    return children_[path % 4];
+  }
+
+  DLX_INLINE bool is_for(Memory memory) const noexcept {
+    return context_.load(std::memory_order_relaxed) == memory.context &&
+           deleter_.load(std::memory_order_relaxed) == memory.deleter;
+  }
+
+  // False if it has no pins. An entry goes to other memory only then, so the memory is read last.
+  DLX_INLINE bool put_off(Memory memory) noexcept {
+    uint64_t state = state_.load(std::memory_order_acquire);
+    while (state / kUnpin != pins_.load(std::memory_order_acquire) && is_for(memory)) {
+      if (state_.compare_exchange_weak(state, state + 1)) return true;
+    }
+    return false;
+  }
+
+  // If the exchange fails, the memory has been pinned again, and that pin's end comes here too.
+  DLX_COLD void catch_up(uint64_t state) noexcept {
+    const Memory memory{context_.load(), deleter_.load()};
+    uint64_t frees = state % kUnpin;
+    if (state / kUnpin != pins_.load() || !state_.compare_exchange_strong(state, state - frees))
+      return;
+    // Another entry on the path may have pins on it too.
+    while (frees-- != 0) free_when_unpinned(memory);
+  }
+
+  std::atomic<void*> context_{nullptr};
+  std::atomic<void (*)(void*)> deleter_{nullptr};
+  std::atomic<uint32_t> pins_{0};  // all that were ever made
+  // The pins that have ended, times kUnpin, plus the frees that were put off. There may be several,
+  // since the slices of one storage share a context, and each frees it.
+  std::atomic<uint64_t> state_{0};
+  std::atomic<PinEntry*> children_[4] = {};
 };
 
 }  // namespace torch_dlpack_ext

@@ -4,7 +4,7 @@
 // memory or resize it, and since a kernel may keep it or return it.
 #pragma once
 
-#include "../dispatcher_internals.h"
+#include "../torch/internals.h"
 
 #include <atomic>
 #include <cstddef>
@@ -13,23 +13,23 @@
 #include <optional>
 #include <utility>
 
-#include "../../table/torch/export.h"
-#include "../values.h"
+#include "../torch/export.h"
 #include "tvm_ffi_abi.h"
 
-namespace torch_dlpack_ext::op {
+namespace torch_dlpack_ext {
 
 // All but the deleter needs the GIL.
 class FfiTensor {
  public:
-  // For a dense CPU or CUDA tensor with no lazy bit. With kRead, a copy-on-write one stays shared.
-  DLX_INLINE static ffi::Object* create(PyObject* tensor, Access access) {
-    const c10::TensorImpl& impl = *unwrap(tensor).unsafeGetTensorImpl();
-    const auto& extents = impl.*Fields::kExtents;
-    if (DLX_UNLIKELY(extents.size() > kMostAxes || storage_of(impl) == nullptr ||
-                     Fields::has_custom_layout(impl) || is_copy_on_write(*storage_of(impl)))) {
+  // Throws what an export would. With kRead, a copy-on-write tensor stays shared.
+  DLX_INLINE static FfiTensor& create(PyObject* tensor, Access access) {
+    const c10::TensorImpl* tuned = Describer::find_tuned(tensor);
+    if (DLX_UNLIKELY(tuned == nullptr || (tuned->*Fields::kExtents).size() > kMostAxes ||
+                     is_copy_on_write(*storage_of(*tuned)))) {
       return around_export(tensor, access);
     }
+    const c10::TensorImpl& impl = *tuned;
+    const auto& extents = impl.*Fields::kExtents;
     void* base = writable_data(*storage_of(impl));
     FfiTensor* self = spare();
     Describer::describe_tuned(impl, base, self->described_);
@@ -46,6 +46,9 @@ class FfiTensor {
     return reinterpret_cast<FfiTensor*>(static_cast<char*>(header) - offsetof(FfiTensor, header_));
   }
 
+  DLX_INLINE ffi::Object* object() noexcept { return &header_; }
+  DLX_INLINE DLDevice device() const noexcept { return described_.device; }
+
   // Ends one that the kernel has not kept. False, with nothing done, for any other.
   DLX_INLINE bool recycle() noexcept {
     // With the only reference, no other thread can touch the counts.
@@ -61,7 +64,7 @@ class FfiTensor {
  private:
   static constexpr size_t kMostAxes = C10_SIZES_AND_STRIDES_MAX_INLINE_SIZE;
 
-  DLX_NOINLINE static ffi::Object* around_export(PyObject* tensor, Access access) {
+  DLX_NOINLINE static FfiTensor& around_export(PyObject* tensor, Access access) {
     dlx::Tensor owner = export_tensor(tensor, access);
     FfiTensor* self = spare();
     self->exported_ = owner.release();
@@ -75,9 +78,9 @@ class FfiTensor {
     return spares_;
   }
 
-  DLX_INLINE ffi::Object* take() noexcept {
+  DLX_INLINE FfiTensor& take() noexcept {
     spares_ = next_spare_;
-    return &header_;
+    return *this;
   }
 
   // NOLINTNEXTLINE(bugprone-exception-escape): our own export has the right version
@@ -108,4 +111,4 @@ class FfiTensor {
 #endif
 };
 
-}  // namespace torch_dlpack_ext::op
+}  // namespace torch_dlpack_ext
