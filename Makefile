@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH):$(CURDIR)/.envs/nvcc/bin
 export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
 
-.PHONY: demo test neighbours cuda gpu matrix environments nvcc lint docs reference format bench opinfo views mutants fuzz soak sanitize library
+.PHONY: demo test neighbours cuda gpu matrix environments nvcc lint docs reference format bench opinfo views tvm-ffi mutants fuzz soak sanitize library
 
 demo: library
 	$(BIN)/python examples/tvm_ffi_kernel/demo.py
@@ -90,6 +90,11 @@ opinfo: library
 
 views: library
 	VIEW_PROGRAMS_TIMES=30 $(PYTEST) tests/operators/test_compiled_views.py -k seeded
+
+# Our differential test on every release that we know, and tvm-ffi's own tests on the newest.
+tvm-ffi: library
+	TVM_FFI_RELEASES=all $(PYTEST) tests/tvm_ffi_calls -k against_stock_torch
+	$(BIN)/python -m tools.tvm_ffi_tests
 
 mutants: .envs/cuda/ready
 	$(STANDIN) -m tools.mutants

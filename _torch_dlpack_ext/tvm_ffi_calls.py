@@ -67,7 +67,8 @@ def _judge(tvm_ffi: Any, native: Native, torch: Any, cls: type) -> Kind:
         return Kind.TENSOR if has_ours and is_plain else Kind.OTHER
     if any(hasattr(cls, name) for name in _PROTOCOLS):
         return Kind.OTHER
-    if cls in (torch.dtype, tvm_ffi.dtype, tvm_ffi.Device):
+    # Apache TVM has a subclass for all devices.
+    if cls in (torch.dtype, tvm_ffi.dtype) or issubclass(cls, tvm_ffi.Device):
         return Kind.CONSTANT
     if cls in (tvm_ffi.Shape, core.String):
         return Kind.HOLDER
@@ -98,7 +99,7 @@ def _test_calls(tvm_ffi: Any, native: Native, torch: Any) -> None:
     """tvm-ffi's own call and ours each put the same values into an array, and take them out."""
 
     def ours(function: Any, *args: object) -> Any:
-        return native.try_tvm_ffi_call(function, args, lambda: _expect(False, f"the values {args}"))
+        return native.try_tvm_ffi_call(function, args, lambda: _expect(False, "a usual call"))
 
     def describe(value: Any) -> object:
         if isinstance(value, torch.Tensor):

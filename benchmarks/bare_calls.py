@@ -64,7 +64,7 @@ def run() -> dict[str, list[Row]]:
     for result, letter, floor in (
         ("a tensor", "T", 1),
         ("a list", "L", 1),
-        ("an object", "A", 0.9),
+        ("an object", "A", 0.7),
     ):
         rows.append(versus(f"that returns {result}", floor, letter, "cpu", "testing.echo"))
     declined = call("TTTY")

@@ -30,7 +30,9 @@ tvm::ffi::Tensor a_tensor(Tensor x) {
 }
 tvm::ffi::Array<int64_t> two_ints(Tensor) { return {1, 2}; }
 tvm::ffi::Array<tvm::ffi::Tensor> two_tensors(Tensor x) { return {a_tensor(x), a_tensor(x)}; }
-tvm::ffi::Array<int64_t> many_ints(Tensor) { return tvm::ffi::Array<int64_t>(size_t{1000}, int64_t{7}); }
+tvm::ffi::Array<int64_t> many_ints(Tensor) {
+  return tvm::ffi::Array<int64_t>(size_t{1000}, int64_t{7});
+}
 
 }  // namespace
 

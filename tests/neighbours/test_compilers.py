@@ -4,12 +4,14 @@ import re
 
 import pytest
 import torch
+import tvm_ffi
 from neighbours import compilers
 from neighbours.compilers import by_cute, by_tvm
 
 from support import run_python
 from support.operators import define, python_frames_of, through_dispatcher
 from support.special import negated, wrapper
+from support.taken import is_taken
 from torch_dlpack_ext import LazyKernel, custom_op, explain
 
 X = torch.arange(12.0).reshape(4, 3)
@@ -30,6 +32,18 @@ def test_values_come_through_the_table_alone(affine, monkeypatch):
         y = torch.zeros(x.shape)
         affine(x, y)
         assert torch.equal(y, 2 * x + 1)
+
+
+def test_we_make_their_calls(affine):
+    affine(X, torch.zeros(4, 3))
+    assert is_taken(affine, X, y := torch.zeros(4, 3)) and torch.equal(y, 2 * X + 1)
+
+
+def test_we_make_the_calls_of_cutes_subclass():
+    fill = compilers.fill_by_cute()
+    fill(torch.zeros(2))
+    assert type(fill) is not tvm_ffi.Function and is_taken(fill, y := torch.zeros(2))
+    assert y.tolist() == [14, 14]
 
 
 def test_a_write_reaches_only_its_view(affine):

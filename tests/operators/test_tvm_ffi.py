@@ -288,13 +288,13 @@ def test_threads_errors_and_a_million_calls_leak_nothing():
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("version", "variables"), [("0.1.9", {}), ("0.1.8.post2", {"UNKNOWN_TVM_FFI": 1})]
+    ("version", "variables"), [("0.1.9.*", {}), ("0.1.8.post2", {"UNKNOWN_TVM_FFI": 1})]
 )
 def test_other_releases(version, variables):
     """The first is the oldest that we know. The second stands for an ABI that we do not."""
     variables = {"PYTHONPATH": release(f"apache-tvm-ffi=={version}"), **variables}
     assert (
-        version
+        version.removesuffix(".*")
         in run(
             sys.executable, "-c", "import tvm_ffi; print(tvm_ffi.__version__)", **variables
         ).stdout

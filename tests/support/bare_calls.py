@@ -168,7 +168,7 @@ def callbacks():
 def threads():
     def work(number):
         own = torch.full((3,), number)
-        sums = {ECHO([own, number])[0].sum().item() for _ in range(300)}
+        sums = {torch.from_dlpack(ECHO([own, number])[0]).sum().item() for _ in range(300)}
         return [*sums], outcome(PROBES.fail, own, "ValueError")[:3], PROBES.allocator()
 
     with ThreadPoolExecutor(4) as pool:

@@ -29,7 +29,9 @@ def assert_bare_calls_are_as_on_stock_torch(**variables):
     def observe(switches):
         return json.loads(run(sys.executable, "-m", "support.bare_calls", **switches).stdout)
 
-    run_python("import support; support.probe_kernels()", **variables)
+    # This also builds the kernels, before two processes want them.
+    check = "import support, torch_dlpack_ext as us; support.probe_kernels(); print(us.status())"
+    assert "tvm_ffi=None" in run_python(check, **variables).stdout
     # Where torch has no table, the peer is tvm-ffi's own call through ours.
     off = {"TORCH_DLPACK_EXT_DISABLE": 1} if STOCK_OWNER else {"TORCH_DLPACK_EXT_PROTOCOL": 0}
     with ThreadPoolExecutor() as pool:

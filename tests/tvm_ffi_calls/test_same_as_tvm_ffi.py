@@ -1,6 +1,7 @@
 """A bare call that we make differs from tvm-ffi's own only in its speed."""
 
 import gc
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,21 +10,24 @@ import pytest
 import torch
 import tvm_ffi
 
+from _torch_dlpack_ext.tvm_ffi_calls import KNOWN_RELEASES
 from support import SANITIZED, probe_kernels, run_python, same_storage, search_path
 from support.extras import release
 from support.taken import assert_bare_calls_are_as_on_stock_torch, is_taken
 from torch_dlpack_ext.conformance._raw import resident_bytes
 
+OLDER = [f"0.1.{patch}.*" for _, _, patch in sorted(KNOWN_RELEASES)[:-1]]
+if os.environ.get("TVM_FFI_RELEASES") != "all":
+    del OLDER[1:]
 NOTHING, ECHO = map(tvm_ffi.get_global_func, ("testing.nop", "testing.echo"))
 NOTHING(torch.ones(1))  # the first call may be tvm-ffi's own
 
 
-@pytest.mark.parametrize("version", [pytest.param("0.1.9", marks=pytest.mark.once), "installed"])
+@pytest.mark.parametrize("version", [*(pytest.param(v, marks=pytest.mark.once) for v in OLDER), ""])
 def test_against_stock_torch(version):
-    variables = {}
-    if version != "installed":
-        variables["PYTHONPATH"] = search_path(release(f"apache-tvm-ffi=={version}"))
-    assert len(assert_bare_calls_are_as_on_stock_torch(**variables)["arguments"]) > 100
+    folders = [release(f"apache-tvm-ffi=={version}")] if version else []
+    found = assert_bare_calls_are_as_on_stock_torch(PYTHONPATH=search_path(*folders))
+    assert len(found["arguments"]) > 100
 
 
 def test_the_usual_arguments_are_taken():

@@ -85,6 +85,23 @@ DLX_INLINE void throw_pending(const FfiOutcome& outcome) {
   }
 }
 
+py::Ref convert_in_python(const FfiOutcome& outcome, PyObject* convert) {
+  py::Ref value = ask_tvm_ffi(outcome);
+  if (convert == nullptr) return value;
+  return py::checked(PyObject_CallOneArg(convert, value.get()));
+}
+
+// There are few dtypes and devices, and each is converted once.
+py::Ref convert_constant(const FfiOutcome& outcome, PyObject* convert) {
+  static PyObject* const known = py::checked(PyDict_New()).release();
+  const py::Ref key = py::checked(
+      PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&outcome.result), sizeof(ffi::Any)));
+  if (PyObject* value = PyDict_GetItem(known, key.get())) return py::Ref::share(value);
+  py::Ref value = convert_in_python(outcome, convert);
+  if (PyDict_SetDefault(known, key.get(), value.get()) == nullptr) throw py::PythonError();
+  return value;
+}
+
 py::Ref items_of(ffi::Object* array, PyObject* convert) {
   const int64_t size = call_at_once(TvmFfi::library.size_of_array, {any_of(array)}).result.integer;
   py::Ref list = py::checked(PyList_New(size));
@@ -128,12 +145,11 @@ py::Ref to_torch_value(const FfiOutcome& outcome, PyObject* convert) {
   throw_pending(outcome);
   if (py::Ref value = to_plain_value(outcome)) return value;
   ffi::Object* object = outcome.result.object;
-  if (outcome.code != 0 ||
-      (outcome.result.type != ffi::kArray && outcome.result.type != ffi::kString)) {
-    py::Ref value = ask_tvm_ffi(outcome);
-    return convert != nullptr ? py::checked(PyObject_CallOneArg(convert, value.get()))
-                              : std::move(value);
+  const int32_t type = outcome.code == 0 ? outcome.result.type : -1;
+  if (convert != nullptr && (type == ffi::kDataType || type == ffi::kDevice)) {
+    return convert_constant(outcome, convert);
   }
+  if (type != ffi::kArray && type != ffi::kString) return convert_in_python(outcome, convert);
   const auto release = c10::make_scope_exit([object] { TvmFfi::library.release(object); });
   if (object->type == ffi::kArray) return items_of(object, convert);
   const ffi::Bytes text = reinterpret_cast<ffi::String*>(object)->text;

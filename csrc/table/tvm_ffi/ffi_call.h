@@ -98,26 +98,28 @@ class FfiCall {
   DLX_INLINE bool pack_all(PyObject* const* values, size_t count, const AccessOf& access_of,
                            c10::SmallVectorImpl<ffi::Any>& packed, int depth) {
     packed.resize_for_overwrite(count);
-    for (size_t at = 0; at < count; ++at) {
+    ffi::Any* out = packed.data();
+    for (size_t at = 0; at < count; ++at, ++out) {
       PyObject* value = values[at];
-      ffi::Any& out = packed[at];
-      out = {};
+      const PyTypeObject* type = Py_TYPE(value);
+      *out = {};
       int overflow = 0;
       if (value == Py_None) continue;
-      if (PyLong_Check(value)) {
-        out.type = PyBool_Check(value) ? ffi::kBool : ffi::kInt;
-        out.integer = PyLong_AsLongLongAndOverflow(value, &overflow);
+      if (type == &PyFloat_Type) {
+        out->type = ffi::kFloat;
+        out->real = PyFloat_AS_DOUBLE(value);
+      } else if (type == &PyBool_Type) {
+        *out = {ffi::kBool, 0, {value == Py_True ? 1 : 0}};
+      } else if (PyLong_Check(value)) {
+        *out = {ffi::kInt, 0, {PyLong_AsLongLongAndOverflow(value, &overflow)}};
         if (DLX_UNLIKELY(overflow != 0)) return false;
-      } else if (PyFloat_CheckExact(value)) {
-        out.type = ffi::kFloat;
-        out.real = PyFloat_AS_DOUBLE(value);
-      } else if (is_tensor(value)) {
+      } else if (DLX_UNLIKELY(!is_tensor(value))) {
+        if (!pack_other(value, access_of(at), *out, depth)) return false;
+      } else {
         FfiTensor& tensor = FfiTensor::create(value, access_of(at));
-        owned_.push_back(out.object = tensor.object());
-        out.type = ffi::kTensor;
+        owned_.push_back(out->object = tensor.object());
+        out->type = ffi::kTensor;
         note_device(tensor.device());
-      } else if (!pack_other(value, access_of(at), out, depth)) {
-        return false;
       }
     }
     return true;
@@ -126,19 +128,21 @@ class FfiCall {
   // The first GPU among the arguments gets its stream.
   DLX_INLINE void note_device(DLDevice device) {
     has_table_ = true;
-    if (device.device_type == kDLCPU || gpu_.device_type != kDLCPU) return;
-    stream_ = current_stream(device);
-    gpu_ = device;
+    if (DLX_UNLIKELY(device.device_type != kDLCPU && gpu_.device_type == kDLCPU)) {
+      stream_ = current_stream(device);
+      gpu_ = device;
+    }
   }
 
   // An array goes before its tensors, which can then be used again.
   DLX_INLINE void release() noexcept {
-    while (!owned_.empty()) {
-      ffi::Object* object = owned_.pop_back_val();
-      if (object->type != ffi::kTensor || DLX_UNLIKELY(!FfiTensor::around(object)->recycle())) {
+    for (auto *at = owned_.end(), *first = owned_.begin(); at != first;) {
+      ffi::Object* object = *--at;
+      if (DLX_UNLIKELY(object->type != ffi::kTensor || !FfiTensor::around(object)->recycle())) {
         TvmFfi::library.release(object);
       }
     }
+    owned_.clear();
   }
 
   c10::SmallVector<ffi::Any, 56> arguments_;

@@ -10,7 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <optional>
+#include <new>
 #include <utility>
 
 #include "../torch/export.h"
@@ -38,7 +38,7 @@ class FfiTensor {
     std::memcpy(self->strides_, extents.strides_data(), sizeof(self->strides_));
     self->described_.shape = self->shape_;
     self->described_.strides = self->strides_;
-    self->hold_.emplace(Hold::Of{tensor, storage_of(impl)});
+    new (self->hold_) Hold(Hold::Of{tensor, storage_of(impl)});
     return self->take();
   }
 
@@ -55,8 +55,8 @@ class FfiTensor {
     const uint64_t counts =
         reinterpret_cast<std::atomic<uint64_t>&>(header_.counts).load(std::memory_order_acquire);
     if (DLX_UNLIKELY(counts != ffi::Object::kOneStrongAndOneWeak)) return false;
-    if (DLX_UNLIKELY(!hold_) || DLX_UNLIKELY(!hold_->release_beside_others())) return false;
-    hold_.reset();
+    if (DLX_UNLIKELY(exported_ != nullptr)) return false;
+    if (DLX_UNLIKELY(!hold().release_beside_others())) return false;
     next_spare_ = std::exchange(spares_, this);
     return true;
   }
@@ -78,6 +78,8 @@ class FfiTensor {
     return spares_;
   }
 
+  DLX_INLINE Hold& hold() noexcept { return *std::launder(reinterpret_cast<Hold*>(hold_)); }
+
   DLX_INLINE FfiTensor& take() noexcept {
     spares_ = next_spare_;
     return *this;
@@ -87,8 +89,7 @@ class FfiTensor {
   static void destroy(void* header, int what_died) noexcept {
     FfiTensor* self = around(header);
     if ((what_died & ffi::Object::kLastStrongDied) != 0) {
-      dlx::Tensor::adopt(self->exported_);
-      self->hold_.reset();
+      if (!dlx::Tensor::adopt(self->exported_)) self->hold().~Hold();
     }
     if ((what_died & ffi::Object::kLastWeakDied) != 0) delete self;
   }
@@ -97,8 +98,8 @@ class FfiTensor {
   [[maybe_unused]] void (*free_space_)(void*) = nullptr;
   ffi::Object header_{ffi::Object::kOneStrongAndOneWeak, ffi::kTensor, 0, destroy};
   DLTensor described_{};
-  // It has one of these two.
-  std::optional<Hold> hold_;
+  // It has one of these two. With std::optional, g++ would not inline the making of a hold.
+  alignas(Hold) char hold_[sizeof(Hold)] = {};
   DLManagedTensorVersioned* exported_ = nullptr;
   FfiTensor* next_spare_ = nullptr;
   int64_t shape_[kMostAxes] = {};

@@ -14,6 +14,7 @@ enum TypeIndex : int32_t {
   kInt = 1,
   kBool = 2,
   kFloat = 3,
+  kDataType = 5,
   kDevice = 6,
   kSmallString = 11,
   kFirstObject = 64,

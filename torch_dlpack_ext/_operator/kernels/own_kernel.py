@@ -52,7 +52,7 @@ class Variant(NamedTuple):
         if self.tvm is not None and self.tvm.is_native:
             return None
         if self.tvm is not None and self.tvm.is_plain:
-            return "the library does not know this release of tvm-ffi; use one that it does"
+            return "the library cannot call this release of tvm-ffi; status().tvm_ffi says why"
         if self.tvm is None and isinstance(getattr(self.function, "__self__", None), tvm.Function):
             return "it takes a Device; read the device from a tensor instead"
         if inspect.isbuiltin(self.function) or hasattr(self.function, "__nb_signature__"):
