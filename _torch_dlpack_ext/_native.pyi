@@ -78,6 +78,10 @@ class Native(Protocol):
     def dlpack_device_method(self, original: object, /) -> Any: ...
     def operators(self, torch_names: Any, /) -> Any:
         """torch_dlpack_ext/_operator/native_types.pyi has both types."""
+    def triton(
+        self, known: tuple[object, ...], call_in_python: object, /, *theirs: object
+    ) -> tuple[Any, Any, Any, Any]:
+        """Ours for each of Triton's three methods, and Launches.find_obstacle."""
     def watch_for_tvm_ffi(self, notify: Callable[[], bool], /) -> None: ...
     def know_tvm_ffi(
         self,

@@ -33,7 +33,7 @@ if sys.platform == "linux":
     _COMPILE_FLAGS += ["-fno-plt"]
     _LINK_FLAGS += ["-ldl"]
 
-_UNASKED, _ASKED = ("table/**/*.cpp", "module.cpp"), ("operator/**/*.cpp",)
+_UNASKED, _ASKED = ("table/**/*.cpp", "module.cpp"), ("operator/**/*.cpp", "triton/*.cpp")
 
 
 def _sources(*patterns: str) -> list[Path]:

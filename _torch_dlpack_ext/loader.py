@@ -171,16 +171,10 @@ class Loader:
 
         with self.lock:
             if self._tvm_ffi_problem is None:
-                # This may run inside a compiled function, and Dynamo must not trace it.
-                frames = torch._C._dynamo.eval_frame
-                before, self._tvm_ffi_problem = (
-                    frames.set_eval_frame(None),
-                    "its test was interrupted",
-                )
-                try:
-                    self._tvm_ffi_problem = tvm_ffi_calls.introduce(module, native, torch) or ""
-                finally:
-                    frames.set_eval_frame(before)
+                if torch._C._get_tracing_state():  # a trace would record the test
+                    return False
+                self._tvm_ffi_problem = "its test was interrupted"
+                self._tvm_ffi_problem = tvm_ffi_calls.introduce(module, native, torch) or ""
             if not self._tvm_ffi_problem:
                 tvm_ffi_calls.take_calls(module.Function, native, self._wants_tvm_ffi)
         return True

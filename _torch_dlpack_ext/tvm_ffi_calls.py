@@ -6,7 +6,6 @@ all that it relies on.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import enum
 import functools
@@ -39,20 +38,15 @@ Kind = enum.IntEnum(
 )
 
 
-class _Constants(dict[Any, bytes | None]):
-    """Each dtype and device as tvm-ffi passes it, or None where it has no code for one."""
-
-    def __init__(self, tvm_ffi: Any) -> None:
-        self._tvm_ffi = tvm_ffi
-
-    def __missing__(self, value: Any) -> bytes | None:
-        if isinstance(value, self._tvm_ffi.Device):
-            self[value] = struct.pack("iIii", 6, 0, value.dlpack_device_type(), value.index)
-        else:
-            with contextlib.suppress(KeyError):
-                dtype = value if isinstance(value, str) else self._tvm_ffi.convert(value)
-                self[value] = struct.pack("iIBBH4x", 5, 0, dtype.type_code, dtype.bits, dtype.lanes)
-        return self.get(value)
+def _pack(tvm_ffi: Any, value: Any) -> bytes | None:
+    """A dtype or a device as tvm-ffi passes it, or None where it has no code for that."""
+    if isinstance(value, tvm_ffi.Device):
+        return struct.pack("iIii", 6, 0, value.dlpack_device_type(), value.index)
+    try:
+        dtype: Any = value if isinstance(value, str) else tvm_ffi.convert(value)
+    except KeyError:
+        return None
+    return struct.pack("iIBBH4x", 5, 0, dtype.type_code, dtype.bits, dtype.lanes)
 
 
 def _judge(tvm_ffi: Any, native: Native, torch: Any, cls: type) -> Kind:
@@ -112,8 +106,10 @@ def _test_calls(tvm_ffi: Any, native: Native, torch: Any) -> None:
     make, get = map(tvm_ffi.get_global_func, ("ffi.Array", "ffi.ArrayGetItem"))
     values = [None, True, -3, 0.5, "a", "a" * 9, torch.int8, tvm_ffi.device("cuda", 1), [(1,)]]
     values += [tvm_ffi.Shape([2]), tvm_ffi.dtype("int8"), make]
-    if _judge(tvm_ffi, native, torch, torch.Tensor) is Kind.TENSOR:
-        values.append(native.self_test())
+    # tvm-ffi never forgets the table of a class, so it must not see torch.Tensor itself here.
+    tensor = native.self_test()
+    tensor.__class__ = type("Probe", (torch.Tensor,), {})
+    values += [tensor] * (_judge(tvm_ffi, native, torch, type(tensor)) is Kind.TENSOR)
     theirs = make(*values)
     if _judge(tvm_ffi, native, torch, type(theirs)) is Kind.CONTAINER:
         _expect(_field(make(), 1) is None, "the place of a container's table")
@@ -142,7 +138,9 @@ def introduce(tvm_ffi: Any, native: Native, torch: Any) -> str | None:
         addresses += [each.__chandle__() if each else 0 for each in relay.kept]
         judge = functools.cache(functools.partial(_judge, tvm_ffi, native, torch))
         library = struct.pack(f"{len(addresses)}P", *addresses)
-        native.know_tvm_ffi(library, tvm_ffi.Function, relay, _Constants(tvm_ffi), judge)
+        native.know_tvm_ffi(
+            library, tvm_ffi.Function, relay, functools.partial(_pack, tvm_ffi), judge
+        )
         _test_calls(tvm_ffi, native, torch)
     except Exception as error:
         return f"our self-test failed on {name}: {error}"
@@ -152,5 +150,5 @@ def introduce(tvm_ffi: Any, native: Native, torch: Any) -> str | None:
 def take_calls(cls: type, native: Native, is_wanted: bool) -> None:
     """Of a class and its subclasses. One with a __call__ of its own keeps that."""
     native.take_tvm_ffi_calls(cls, is_wanted)
-    for subclass in type.__subclasses__(cls):
+    for subclass in cls.__subclasses__():
         take_calls(subclass, native, is_wanted)

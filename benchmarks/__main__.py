@@ -26,7 +26,7 @@ from .timing import Row, describe_python, table
 
 SUITES = ("calls", "slots", "conversions", "kit", "shapes", "results", "startup")
 # Each of these needs another environment; see the Makefile.
-OTHERS = ("operators", "accelerate", "training", "libraries", "cuda")
+OTHERS = ("operators", "accelerate", "training", "libraries", "cuda", "triton")
 FLAT_BYTES = 1 << 20
 
 
@@ -73,6 +73,10 @@ def main() -> int:
             chart.draw(ways.TITLE, times, arguments.chart)
     if "cuda" in arguments.only:
         show(cuda.run())
+    if "triton" in arguments.only:
+        from . import launches
+
+        show(launches.run())
     if "conversions" in arguments.only:
         show(conversions.run())
     if "kit" in arguments.only:

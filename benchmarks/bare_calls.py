@@ -32,9 +32,9 @@ def value_for(letter: str, device: str) -> object:
     import tvm_ffi
 
     tensors = [torch.empty(2, 3, 4, device=device) for _ in range(3)]
-    values = {"T": tensors[0], "N": None, "I": 128, "F": 1e-6, "B": True, "S": "NHD", "L": tensors}
+    values: dict[str, object] = {"T": tensors[0], "N": None, "I": 128, "F": 1e-6, "B": True}
     values |= {"A": tvm_ffi.Array(range(10)), "U": Pair(tensors[0], None), "D": torch.bfloat16}
-    return (values | {"M": [*range(1000)], "Y": b"bytes"})[letter]
+    return (values | {"S": "NHD", "L": tensors, "M": [*range(1000)], "Y": b"bytes"})[letter]
 
 
 def call(letters: str, device: str = "cpu", function: str = "testing.nop") -> Timer:
@@ -68,8 +68,8 @@ def run() -> dict[str, list[Row]]:
     ):
         rows.append(versus(f"that returns {result}", floor, letter, "cpu", "testing.echo"))
     declined = call("TTTY")
-    left = compare("three tensors and bytes", *(with_methods(it, declined) for it in (True, False)))
-    left.floor = 1 / 1.06
+    ours, alone = with_methods(True, declined), with_methods(False, declined)
+    left = compare("three tensors and bytes", ours, alone, 1 / 1.06)
     torch_dlpack_ext.install(force=True)
     return {
         f"A bare call, against {PEER}": rows,

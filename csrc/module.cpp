@@ -10,6 +10,7 @@
 #include "table/torch/tvm_ffi_watch.h"
 #include "table/tvm_ffi/bare_call.h"
 #include "table/tvm_ffi/ffi_call.h"
+#include "triton/triton_module.h"
 
 // The build defines it; the loader looks for it in the file before loading.
 #ifndef TORCH_DLPACK_EXT_KEY
@@ -64,6 +65,7 @@ PyMethodDef module_methods[] = {
     {"observe_tvm_ffi_calls", observe_tvm_ffi_calls, METH_O, nullptr},
 #ifndef TORCH_DLPACK_EXT_WITHOUT_OPERATORS
     {"operators", operators, METH_O, nullptr},
+    {"triton", triton_module, METH_VARARGS, nullptr},
 #endif
     {"self_test", self_test, METH_NOARGS, nullptr},
     {"resolves_gpu_stream", has_gpu_stream, METH_NOARGS, nullptr},

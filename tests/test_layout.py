@@ -17,6 +17,7 @@ CPP_ORDER = [
     *(f"csrc/include/dlx/{name}" for name in CPP.split()),
     *(f"csrc/table/{name}" for name in ("torch", "convert", "tvm_ffi", "")),
     *(f"csrc/operator/{name}" for name in ("", "kernel", "route", "binding")),
+    "csrc/triton",
     "csrc/checker",
     "csrc/module.cpp",
 ]
@@ -25,6 +26,8 @@ OPERATOR = """torch_internals.py compiler_internals.py torch_kernels.py rules.py
 PYTHON_ORDER = [
     "_torch_dlpack_ext",
     *(f"torch_dlpack_ext/_operator/{name}" for name in (*OPERATOR.split(), "")),
+    "torch_dlpack_ext/_triton",
+    "torch_dlpack_ext/_accelerate.py",
     "torch_dlpack_ext/_profile",
     "torch_dlpack_ext",
 ]

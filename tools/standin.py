@@ -29,7 +29,12 @@ def environment() -> dict[str, str]:
         if not (folder / name).exists():
             (folder / name).symlink_to(library)
     search_path = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
-    return {"LD_PRELOAD": str(folder / NAMES[0]), "LD_LIBRARY_PATH": os.pathsep.join(search_path)}
+    return {
+        "LD_PRELOAD": str(folder / NAMES[0]),
+        "LD_LIBRARY_PATH": os.pathsep.join(search_path),
+        "TRITON_LIBCUDA_PATH": str(folder),
+        "TRITON_CACHE_DIR": str(cxx.ROOT / "build/triton"),
+    }
 
 
 if __name__ == "__main__":

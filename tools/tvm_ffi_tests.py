@@ -15,7 +15,8 @@ FOLDER = ROOT / "build/tvm-ffi-sdist"
 # Our package comes second, so that we make tvm-ffi's calls from the first test on.
 RUN = """
 import os, sys, pytest, tvm_ffi, torch_dlpack_ext
-assert (torch_dlpack_ext.status().tvm_ffi is None) == (os.environ["TORCH_DLPACK_EXT_DISABLE"] == "0")
+is_ours = torch_dlpack_ext.status().tvm_ffi is None
+assert is_ours == (os.environ["TORCH_DLPACK_EXT_DISABLE"] == "0")
 sys.exit(pytest.main(sys.argv[1:]))
 """
 

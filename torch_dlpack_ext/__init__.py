@@ -13,8 +13,8 @@ from _torch_dlpack_ext import library as _library
 from _torch_dlpack_ext import settings as _settings
 from _torch_dlpack_ext import tables as _tables
 
-from ._operator.accelerate import Acceleration, accelerate
-from ._operator.accelerate import accelerate_from_environment as _accelerate_from_environment
+from ._accelerate import Acceleration, accelerate
+from ._accelerate import accelerate_from_environment as _accelerate_from_environment
 from ._operator.custom_op import custom_op
 from ._operator.defining.registry import _unpickle_operator  # noqa: F401
 from ._operator.explain import Explanation, explain

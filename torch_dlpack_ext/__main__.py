@@ -15,8 +15,8 @@ from _torch_dlpack_ext import library, tables
 from _torch_dlpack_ext.failure import UnavailableError
 
 from . import get_include, profile, status
+from ._accelerate import accelerate_from_environment
 from ._operator import self_test
-from ._operator.accelerate import accelerate_from_environment
 from ._profile.workers import profile_command
 from ._program import command_for
 
@@ -64,6 +64,7 @@ def _status(arguments: argparse.Namespace) -> int:
             *(("looked in", f"{folder}: {found}") for folder, found in state.searched.items()),
             ("operators", state.operators),
             ("faster", ", ".join(state.accelerated)),
+            ("triton", "triton" in state.accelerated and (state.triton or "we make its launches")),
             ("caution", state.caution),
             ("why", state.reason),
             ("to fix", state.remedy),

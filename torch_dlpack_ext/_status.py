@@ -7,8 +7,9 @@ import torch
 
 from _torch_dlpack_ext import attach, fingerprint, library, settings, tables
 
+from ._accelerate import accelerated_namespaces
 from ._operator import self_test
-from ._operator.accelerate import accelerated_namespaces
+from ._triton import attach as triton
 
 _NEWEST_TESTED = (2, 16)
 
@@ -41,6 +42,8 @@ class Status:
     """The namespaces that accelerate() or TORCH_DLPACK_EXT_ACCELERATE has been given."""
     tvm_ffi: str | None = None
     """Why we leave the bare calls of tvm-ffi to it. Its release is known once it is imported."""
+    triton: str | None = None
+    """Why we leave Triton's launches to it."""
 
 
 def _explain(owner: str | None) -> tuple[str | None, str | None]:
@@ -97,4 +100,5 @@ def _read_status() -> Status:
         operators=self_test.known_problem(),
         accelerated=accelerated_namespaces(),
         tvm_ffi=library.why_not_tvm_ffi(),
+        triton=triton.why_not(),
     )

@@ -1,8 +1,8 @@
 // The state of a stand-in for CUDA, which runs a real CUDA build of torch without a GPU.
 //
 // It has two devices. Copies and memsets wait on their stream until something synchronises with it,
-// so a missing wait always reads stale values. Device addresses fault on the host, and a kernel
-// launch fails.
+// so a missing wait always reads stale values. Device addresses fault on the host, and no kernel
+// runs: the runtime's launch fails, and the driver's, which Triton uses, is only recorded.
 #pragma once
 
 #include <cuda_runtime_api.h>

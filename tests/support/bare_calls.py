@@ -118,6 +118,9 @@ def arguments():
     choose = random.Random(0)
     for count in [*range(12)] * 8 + [56, 57, 300]:
         yield seen_by_kernel(*choose.choices(TAKEN + OTHERS[: count % 3 * 20], k=count))
+    for bits in (64, 32):
+        yield ECHO(tvm_ffi.dtype.from_dlpack_data_type((3, bits, 1))).bits
+    yield outcome(NOTHING, text := "\u6587" * len(TAKEN)), sys.getsizeof(text)
     yield outcome(NOTHING, X, name=1), outcome(ECHO, X, **{})
 
 

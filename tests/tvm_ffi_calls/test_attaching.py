@@ -106,9 +106,9 @@ def test_a_class_with_another_table_is_left_to_tvm_ffi():
     [
         mock.patch.object(tvm_ffi_calls, "_field", lambda *_: 1),
         mock.patch.object(tvm_ffi_calls, "_SYMBOLS", ("TVMFFIIsGone",)),
-        mock.patch.object(tvm_ffi_calls._Constants, "__missing__", lambda *_: bytes(16)),
+        mock.patch.object(tvm_ffi_calls, "_judge", lambda *_: 0),
     ],
-    ids=["layout", "symbol", "value"],
+    ids=["layout", "symbol", "class"],
 )
 def test_a_failed_self_test_leaves_tvm_ffi_as_it_was(damage):
     torch_dlpack_ext.uninstall()
@@ -135,13 +135,45 @@ def test_the_first_call_may_be_inside_a_compiled_function():
     code = """
         import torch, torch_dlpack_ext, tvm_ffi
         from support.taken import is_taken
+        torch._dynamo.config.error_on_recompile = True
         function, graphs = tvm_ffi.get_global_func("testing.nop"), []
 
         @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
         def step(x):
-            function(x + 1)
-            return x * 2
+            function(x + 1, torch.float16, torch.bfloat16)
+            return x * 2 * torch.compiler.is_compiling()
 
         print(step(torch.ones(1)).item(), len(graphs), is_taken(function, torch.ones(1)))
     """
     assert run_python(code).stdout == "2.0 2 True\n"
+
+
+def test_the_first_call_may_be_inside_a_trace():
+    code = """
+        import torch, torch_dlpack_ext, tvm_ffi
+        function = tvm_ffi.get_global_func("testing.nop")
+        traced = torch.jit.trace(lambda x: function(x) or x * 2, torch.ones(1))
+        print(torch_dlpack_ext.status().tvm_ffi, str(traced.graph).count("aten::"))
+    """
+    assert run_python(code).stdout == "None 1\n"
+
+
+def test_our_python_half_may_be_imported_again():
+    code = """
+        import sys, tvm_ffi, torch_dlpack_ext
+        for name in [name for name in sys.modules if "torch_dlpack_ext" in name]:
+            del sys.modules[name]
+        import torch_dlpack_ext
+        print(tvm_ffi.get_global_func("testing.echo")(b"left to tvm-ffi"))
+    """
+    assert "left to tvm-ffi" in run_python(code).stdout
+
+
+@needs_torch("2.10")  # which has a table of its own
+def test_uninstalling_before_the_first_call_leaves_no_trace():
+    code = """
+        import torch, tvm_ffi, torch_dlpack_ext
+        torch_dlpack_ext.uninstall()
+        print(tvm_ffi.get_global_func("testing.nop")(torch._neg_view(torch.ones(1))))
+    """
+    assert run_python(code).stdout == "None\n"

@@ -80,6 +80,19 @@ def test_threads_errors_and_a_million_calls_leak_nothing():
     assert after[0] - before[0] < 4 << 20 and after[1] == before[1]
 
 
+@pytest.mark.skipif(SANITIZED, reason="it keeps freed memory")
+def test_a_thread_leaves_nothing_behind():
+    def after_threads(threads):
+        for _ in range(threads):
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(NOTHING, [x] * 300)
+        return resident_bytes()
+
+    x = torch.ones(1)
+    before = after_threads(100)
+    assert after_threads(500) - before < 4 << 20
+
+
 def test_python_may_end_while_daemon_threads_call():
     code = """
         import threading, time, torch, tvm_ffi

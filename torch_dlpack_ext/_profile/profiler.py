@@ -15,8 +15,8 @@ from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
 
+from .._accelerate import is_accelerated, namespace_of
 from .._operator import self_test
-from .._operator.accelerate import is_accelerated, namespace_of
 from .._operator.explain import decide, describe_decision
 from .._operator.native import lock, native, unseen
 from .._operator.routes import attach

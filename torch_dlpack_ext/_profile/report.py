@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from .._operator.accelerate import VARIABLE
+from .._accelerate import VARIABLE
 from .ledger import (
     CALLS,
     DISPATCH,

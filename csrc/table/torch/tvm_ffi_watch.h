@@ -2,9 +2,11 @@
 // always too early. An export is the first that we hear of a kernel's call.
 #pragma once
 
-#include <dlx/python/object.h>
+#include <dlx/python/guard.h>
 
 #include <atomic>
+
+#include "untraced.h"
 
 namespace torch_dlpack_ext {
 
@@ -32,7 +34,8 @@ class TvmFfiWatch {
     if (PyDict_GetItemString(modules_, "tvm_ffi") == nullptr) {
       seen_ = count;
     } else if (PyObject* notify = notify_.exchange(nullptr)) {
-      const auto is_done = dlx::python::Ref::steal(PyObject_CallNoArgs(notify));
+      const auto is_done =
+          dlx::python::Ref::steal(dlx::python::guard([&] { return call_untraced(notify); }));
       if (is_done.get() != Py_True) notify_ = notify;
       // The export cannot fail for this, so an interrupt is raised again later.
       if (!is_done && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) != 0) PyErr_SetInterrupt();

@@ -71,7 +71,7 @@ PyObject* know_tvm_ffi(PyObject* /*self*/, PyObject* args) {
   PyObject* library = nullptr;
   PyObject* judge = nullptr;
   if (PyArg_ParseTuple(args, "SO!OOO", &library, &PyType_Type, &TvmFfi::function_type,
-                       &TvmFfi::relay, &TvmFfi::constants, &judge) == 0) {
+                       &TvmFfi::relay, &TvmFfi::pack, &judge) == 0) {
     return nullptr;
   }
   return py::guard([&] {
@@ -82,7 +82,9 @@ PyObject* know_tvm_ffi(PyObject* /*self*/, PyObject* args) {
     std::memcpy(&TvmFfi::library, PyBytes_AS_STRING(library), sizeof(TvmFfi::library));
     gil_name = py::intern("release_gil");
     gil_property = _PyType_Lookup(TvmFfi::function_type, gil_name);
-    TvmFfi::own_call = TvmFfi::function_type->tp_call;
+    // A program may import our Python half a second time.
+    if (TvmFfi::function_type->tp_call != call_function)
+      TvmFfi::own_call = TvmFfi::function_type->tp_call;
     TvmFfi::judge = judge;
     return py::Ref::share(Py_None);
   });

@@ -91,14 +91,13 @@ py::Ref convert_in_python(const FfiOutcome& outcome, PyObject* convert) {
   return py::checked(PyObject_CallOneArg(convert, value.get()));
 }
 
-// There are few dtypes and devices, and each is converted once.
-py::Ref convert_constant(const FfiOutcome& outcome, PyObject* convert) {
+// For dtypes and devices, of which there are few. Borrowed.
+template <class Make>
+PyObject* made_once(const py::Ref& key, const Make& make) {
   static PyObject* const known = py::checked(PyDict_New()).release();
-  const py::Ref key = py::checked(
-      PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&outcome.result), sizeof(ffi::Any)));
-  if (PyObject* value = PyDict_GetItem(known, key.get())) return py::Ref::share(value);
-  py::Ref value = convert_in_python(outcome, convert);
-  if (PyDict_SetDefault(known, key.get(), value.get()) == nullptr) throw py::PythonError();
+  PyObject* value = PyDict_GetItem(known, key.get());
+  if (value == nullptr) value = PyDict_SetDefault(known, key.get(), make().get());
+  if (value == nullptr) throw py::PythonError();
   return value;
 }
 
@@ -147,7 +146,9 @@ py::Ref to_torch_value(const FfiOutcome& outcome, PyObject* convert) {
   ffi::Object* object = outcome.result.object;
   const int32_t type = outcome.code == 0 ? outcome.result.type : -1;
   if (convert != nullptr && (type == ffi::kDataType || type == ffi::kDevice)) {
-    return convert_constant(outcome, convert);
+    const auto* bytes = reinterpret_cast<const char*>(&outcome.result);
+    return py::Ref::share(made_once(py::checked(PyBytes_FromStringAndSize(bytes, sizeof(ffi::Any))),
+                                    [&] { return convert_in_python(outcome, convert); }));
   }
   if (type != ffi::kArray && type != ffi::kString) return convert_in_python(outcome, convert);
   const auto release = c10::make_scope_exit([object] { TvmFfi::library.release(object); });
@@ -192,10 +193,10 @@ bool FfiCall::pack_object(PyObject* wrapper, bool is_container, ffi::Any& out) {
 
 bool FfiCall::pack_other(PyObject* value, Access access, ffi::Any& out, int depth) {
   if (PyUnicode_CheckExact(value)) {
-    Py_ssize_t size = 0;
-    const char* text = PyUnicode_AsUTF8AndSize(value, &size);
-    if (text == nullptr) throw py::PythonError();
-    const ffi::Bytes bytes{text, static_cast<size_t>(size)};
+    // PyUnicode_AsUTF8 would leave a second copy in the text for as long as that lives.
+    const py::Ref text = py::checked(PyUnicode_AsUTF8String(value));
+    const ffi::Bytes bytes{PyBytes_AS_STRING(text.get()),
+                           static_cast<size_t>(PyBytes_GET_SIZE(text.get()))};
     if (TvmFfi::library.make_string(&bytes, &out) != 0) return false;
     if (out.type >= ffi::kFirstObject) owned_.push_back(out.object);
     return true;
@@ -230,9 +231,13 @@ bool FfiCall::pack_other(PyObject* value, Access access, ffi::Any& out, int dept
              pack_object(held.get(), false, out);
     }
     case Kind::kConstant: {
-      const py::Ref bytes = py::checked(PyObject_GetItem(TvmFfi::constants, value));
-      if (bytes.get() == Py_None) return false;
-      std::memcpy(&out, PyBytes_AS_STRING(bytes.get()), sizeof(out));
+      // Two of tvm-ffi's dtypes may have one name.
+      static PyObject* const name = py::intern("_tvm_ffi_dtype");
+      const py::Ref key =
+          py::checked(PyUnicode_Check(value) ? PyObject_GetAttr(value, name) : Py_NewRef(value));
+      PyObject* bytes = made_once(key, [&] { return call_untraced(TvmFfi::pack, value); });
+      if (bytes == Py_None) return false;
+      std::memcpy(&out, PyBytes_AS_STRING(bytes), sizeof(out));
       return true;
     }
     default:

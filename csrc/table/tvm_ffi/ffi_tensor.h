@@ -57,7 +57,7 @@ class FfiTensor {
     if (DLX_UNLIKELY(counts != ffi::Object::kOneStrongAndOneWeak)) return false;
     if (DLX_UNLIKELY(exported_ != nullptr)) return false;
     if (DLX_UNLIKELY(!hold().release_beside_others())) return false;
-    next_spare_ = std::exchange(spares_, this);
+    next_spare_ = std::exchange(spares_.first, this);
     return true;
   }
 
@@ -74,14 +74,14 @@ class FfiTensor {
 
   // The object stays on the list of spares until take(), so a refused tensor has nothing to undo.
   DLX_INLINE static FfiTensor* spare() {
-    if (DLX_UNLIKELY(spares_ == nullptr)) spares_ = new FfiTensor;
-    return spares_;
+    if (DLX_UNLIKELY(spares_.first == nullptr)) spares_.first = new FfiTensor;
+    return spares_.first;
   }
 
   DLX_INLINE Hold& hold() noexcept { return *std::launder(reinterpret_cast<Hold*>(hold_)); }
 
   DLX_INLINE FfiTensor& take() noexcept {
-    spares_ = next_spare_;
+    spares_.first = next_spare_;
     return *this;
   }
 
@@ -105,10 +105,17 @@ class FfiTensor {
   int64_t shape_[kMostAxes] = {};
   int64_t strides_[kMostAxes] = {};
 
+  struct Spares {
+    FfiTensor* first;
 #ifdef Py_GIL_DISABLED
-  static inline thread_local FfiTensor* spares_ = nullptr;
+    ~Spares() {
+      while (first != nullptr) delete std::exchange(first, first->next_spare_);
+    }
+  };
+  static inline thread_local Spares spares_{};
 #else
-  static inline FfiTensor* spares_ = nullptr;
+  };
+  static inline Spares spares_{};
 #endif
 };
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "../torch/untraced.h"
 #include "tvm_ffi_abi.h"
 
 namespace torch_dlpack_ext {
@@ -51,7 +52,7 @@ struct TvmFfi {
   static inline ternaryfunc own_call = nullptr;  // that class's, as tvm-ffi has it
   static inline PyObject* relay = nullptr;       // a function that runs relay_outcome()
   static inline PyObject* judge = nullptr;       // takes a class, and returns its Kind
-  static inline PyObject* constants = nullptr;   // maps a dtype or a device to the bytes of its Any
+  static inline PyObject* pack = nullptr;        // gives the bytes of a dtype's or a device's Any
   // An open hash table. Each entry has a class's address, and its Kind in the lowest byte.
   static inline std::atomic<uint64_t> kinds[1024 + 8];
 
@@ -67,7 +68,7 @@ struct TvmFfi {
       if (const uint64_t found = entry->load(); found >> 8 == address)
         return static_cast<Kind>(found);
     }
-    const auto answer = dlx::python::checked(PyObject_CallOneArg(judge, &type->ob_base.ob_base));
+    const auto answer = call_untraced(judge, &type->ob_base.ob_base);
     const auto kind = static_cast<uint8_t>(PyLong_AsLong(answer.get()));
     entry->store(address << 8 | kind);
     return static_cast<Kind>(kind);

@@ -109,7 +109,7 @@ class CompiledViews:
     def _define_helper(self, texts: list[str], library: Any) -> None:
         namespace, _, own = self._signature.name.partition("::")
         name = re.sub(r"(?=\.)|$", "_on_views", own, count=1)
-        # There are no more bases than mutated tensors. torch.cond takes no list of them, and no None.
+        # There are no more bases than mutated tensors. torch.cond takes no list, and no None.
         bases = [f"Tensor(base{at}!) written_base{at}" for at in range(self._slots)]
         parameters = [
             *(bases or ["Tensor(bases!)[] written_bases"]),

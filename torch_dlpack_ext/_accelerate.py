@@ -1,4 +1,4 @@
-"""The direct and the boxed route for operators that other people have defined."""
+"""Faster calls of other people's operators, and faster launches of Triton's kernels."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from . import self_test
-from .native import lock, native
-from .routes import attach
-from .torch_internals import OUR_NAMESPACE, names
+from ._operator import self_test
+from ._operator.native import lock, native
+from ._operator.routes import attach
+from ._operator.torch_internals import OUR_NAMESPACE, names
+from ._triton import attach as triton
 
 VARIABLE = "TORCH_DLPACK_EXT_ACCELERATE"
+_LAUNCHES = "Triton's launches"
+_MOST_SHOWN = 5
 
 _active: list[Acceleration] = []
 
@@ -82,7 +85,7 @@ def _obstacle_of(name: str) -> str | None:
 
 
 class Acceleration:
-    """What accelerate() returns. Printing it lists what it took, and what it skipped and why."""
+    """What accelerate() returns. Printing it shows what it took, and what it skipped and why."""
 
     namespaces: tuple[str, ...]
     """Those that it was given."""
@@ -92,6 +95,7 @@ class Acceleration:
         with lock:
             _active.append(self)
             _variable.update()
+            triton.take_launches(is_accelerated(triton.NAMESPACE))
             if native() is not None:
                 attach.set_newcomer_hook(_take, is_wanted=True)
                 for each in attach.all_attachments():
@@ -105,6 +109,7 @@ class Acceleration:
                 return
             _active.remove(self)
             _variable.update()
+            triton.take_launches(is_accelerated(triton.NAMESPACE))
             for each in attach.all_attachments():
                 if not each.is_ours and not is_accelerated(namespace_of(each.overload)):
                     each.set_active(False)
@@ -124,7 +129,10 @@ class Acceleration:
         found: dict[str, str | None] = {}
         for namespace in self.namespaces:
             operators = [name for name in defined if name.startswith(f"{namespace}::")]
-            if problem or namespace == OUR_NAMESPACE:
+            if namespace == triton.NAMESPACE and self in _active:
+                found[_LAUNCHES] = triton.why_not()
+                found |= {name: _obstacle_of(name) for name in operators}
+            elif problem or namespace == OUR_NAMESPACE:
                 found[namespace] = problem or "it holds this package's own helpers"
             elif not operators:
                 found[namespace] = "it has no operator so far; import its library, or fix the name"
@@ -143,10 +151,14 @@ class Acceleration:
         return {name: obstacle for name, obstacle in self._survey().items() if obstacle}
 
     def __repr__(self) -> str:
-        lines = [
-            f"  skipped {name}: {obstacle}" if obstacle else f"  took {name}"
-            for name, obstacle in sorted(self._survey().items(), key=lambda item: bool(item[1]))
-        ]
+        found = self._survey()
+        skipped = [f"  skipped {name}: {obstacle}" for name, obstacle in found.items() if obstacle]
+        taken = [f"  took {name}" for name, obstacle in found.items() if not obstacle]
+        lines = []
+        for verb, each, field in (("took", taken, "taken"), ("skipped", skipped, "skipped")):
+            lines += each[:_MOST_SHOWN]
+            if len(each) > _MOST_SHOWN:
+                lines.append(f"  {verb} {len(each):,} in all; the handle's `{field}` has the rest")
         return "\n".join([f"accelerate({', '.join(map(repr, self.namespaces))})", *lines])
 
 
@@ -167,7 +179,8 @@ def accelerate(*namespaces: str | Iterable[str]) -> Acceleration:
     """Speed up the calls of the operators in these namespaces, with Python or C++ kernels.
 
     It covers those that exist and those that are defined later, in every form of call, and changes
-    nothing but their speed. It adds the namespaces to TORCH_DLPACK_EXT_ACCELERATE, so that worker
+    nothing but their speed. The name "triton" also covers each launch of a `@triton.jit` kernel.
+    It adds the namespaces to TORCH_DLPACK_EXT_ACCELERATE, so that worker
     processes get them too. The handle is a context manager, which undoes all that at the end.
     """
     given: list[object] = []

@@ -1,0 +1,107 @@
+// Python's calls and attributes, as the rest of this folder uses them. All of it needs the GIL.
+#pragma once
+
+#include "../operator/torch_names.h"
+
+#include <c10/util/SmallVector.h>
+
+#include <exception>
+
+#include "../table/convert/native_method.h"
+#include "../table/torch/thread_end.h"
+
+// An interned string, made once for each place where it stands.
+#define NAME(text)                                            \
+  ([] {                                                       \
+    static PyObject* const kName = dlx::python::intern(text); \
+    return kName;                                             \
+  }())
+
+namespace torch_dlpack_ext::triton {
+
+namespace py = dlx::python;
+using Objects = c10::SmallVector<PyObject*, 64>;
+
+// Triton's launcher releases the GIL, and Python may then end a daemon thread.
+template <class Body>
+py::Ref calling(const Body& body) {
+  PyObject* result = nullptr;
+  if (const std::exception_ptr error = error_of([&] { result = body(); })) {
+    std::rethrow_exception(error);
+  }
+  return py::checked(result);
+}
+
+inline py::Ref call(PyObject* function, c10::ArrayRef<PyObject*> args) {
+  return calling([&] { return PyObject_Vectorcall(function, args.data(), args.size(), nullptr); });
+}
+
+inline py::Ref attribute(PyObject* owner, PyObject* name) {
+  return calling([&] { return PyObject_GetAttr(owner, name); });
+}
+
+inline bool is_true(const py::Ref& value) { return PyObject_IsTrue(value.get()) != 0; }
+
+inline c10::ArrayRef<PyObject*> items(PyObject* tuple) {
+  if (tuple == nullptr) return {};
+  return {&PyTuple_GET_ITEM(tuple, 0), static_cast<size_t>(PyTuple_GET_SIZE(tuple))};
+}
+
+inline py::Ref tuple_of(c10::ArrayRef<PyObject*> values) {
+  py::Ref tuple = py::checked(PyTuple_New(static_cast<Py_ssize_t>(values.size())));
+  for (size_t at = 0; at < values.size(); ++at) {
+    PyTuple_SET_ITEM(tuple.get(), at, Py_NewRef(values[at]));
+  }
+  return tuple;
+}
+
+// Borrowed, or NULL.
+inline PyObject* find(PyObject* dict, PyObject* key) {
+  PyObject* value = PyDict_GetItemWithError(dict, key);
+  if (value == nullptr && PyErr_Occurred() != nullptr) throw py::PythonError();
+  return value;
+}
+
+// A keyword that was read from JSON is not interned.
+inline bool is_same_name(PyObject* left, PyObject* right) {
+  return left == right || (PyUnicode_GET_LENGTH(left) == PyUnicode_GET_LENGTH(right) &&
+                           PyUnicode_Compare(left, right) == 0);
+}
+
+// A call of `owner.run`. Its caller keeps the objects alive.
+struct RunCall {
+  RunCall(PyObject* owner, PyObject* const* args, size_t count, PyObject* keywords)
+      : values{owner}, names(items(keywords).begin(), items(keywords).end()) {
+    values.append(args, args + count + names.size());
+  }
+
+  // False where the call has that keyword already.
+  bool add(PyObject* name, PyObject* value) {
+    for (PyObject* given : names) {
+      if (is_same_name(given, name)) return false;
+    }
+    names.push_back(name);
+    values.push_back(value);
+    return true;
+  }
+
+  py::Ref run() const {
+    const py::Ref keywords = tuple_of(names);
+    const size_t count = values.size() - names.size();
+    return calling([&] {
+      return PyObject_VectorcallMethod(NAME("run"), values.data(), count, keywords.get());
+    });
+  }
+
+  Objects values;
+  Objects names;
+};
+
+// Set once by triton_module(), in the order of _triton/known.py, and never freed.
+struct Triton {
+  PyObject *function, *compiled, *launcher, *config, *hook_chain, *constant, *dtype, *descriptor;
+  PyObject *describe_type, *make_plan;
+};
+inline Triton known;
+
+}  // namespace torch_dlpack_ext::triton

@@ -1,0 +1,105 @@
+"""What csrc/triton needs to know of one kernel on one device. Triton's own binder is asked."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import types
+from typing import Any, NamedTuple
+
+import torch
+
+Sees = enum.IntFlag("Sees", "VALUE ONE ALIGNMENT ANNOTATION")
+# Triton adds these to the options of every launch, from release to release.
+_OPTIONS = _, _MODE, _CASTS = "debug", "instrumentation_mode", "fpsan_homomorphic_casts"
+
+
+def _pointer(address: int) -> object:
+    return types.SimpleNamespace(dtype=torch.float32, data_ptr=lambda: address)
+
+
+# Our key does not tell the values of one group apart, so Triton's must not.
+_ALIKE = [
+    (2, 3, 4, 8, -1, 2**31 - 1),
+    (16, 0, 32, 256, -(2**31)),
+    (2**31 + 1, 2**40 + 8, -(2**31) - 1),
+    (0.5, 1.0, 0.0, 1e300),
+    (True, False),
+    [*map(_pointer, (0, 16, 32, 4096))],
+    [*map(_pointer, (1, 4, 8))],
+]
+
+
+class Plan(NamedTuple):
+    positions: dict[str, int]
+    sees: bytes
+    defaults: tuple[object, ...]
+    knobs: object
+    expected: tuple[tuple[object, str, object], ...]
+    """The attributes that must keep these values."""
+    keyed: tuple[tuple[object, str], ...]
+    """The attributes that are part of Triton's key."""
+    stream_of: object
+    nests: bool
+    """Whether the C launcher takes the kernel's arguments as one tuple, as from Triton 3.7."""
+    missing: object = inspect.Parameter.empty
+
+
+def _sees(binder: Any, count: int) -> list[int] | None:
+    def seen(value: object) -> list[Any]:
+        return [*binder(*[value] * count)[1]]
+
+    one, two, sixteen, real = map(seen, (1, 2, 16, 0.5))
+    groups = [[*map(seen, group)] for group in _ALIKE]
+    flags = []
+    for at in range(count):
+        if two[at] == ("constexpr", 2):
+            flags.append(int(Sees.VALUE))
+        elif any(each[at] != group[0][at] for group in groups for each in group):
+            return None
+        else:
+            sees = Sees.ONE * (one[at] != two[at]) + Sees.ALIGNMENT * (sixteen[at] != two[at])
+            flags.append(sees + Sees.ANNOTATION * (real[at][0] == two[at][0]))
+    return flags
+
+
+def _plan(backend: object, binder: Any, unchanged: list[tuple[object, str, object]]) -> Plan | str:
+    import triton
+    from triton.backends.nvidia import compiler, driver
+
+    knobs, active = triton.knobs, triton.runtime.driver.active
+    if type(backend) is not compiler.CUDABackend or type(active) is not driver.CudaDriver:
+        return "Triton's backend is not NVIDIA's"
+    *parameters, _ = inspect.signature(binder).parameters.values()
+    if any(p.kind != p.POSITIONAL_OR_KEYWORD or p.name in _OPTIONS for p in parameters):
+        return "the kernel has a parameter with a star, or with the name of an option"
+    if (sees := _sees(binder, len(parameters))) is None:
+        return "Triton specialises the kernel in a way that we do not know"
+    expected = [*unchanged, (triton.runtime.driver, "_active", active)]
+    expected += [(active, "get_current_device", torch.cuda.current_device)]
+    expected += [(active, "get_current_stream", active.get_current_stream)]
+    # A release has only some of these. An instrumented kernel may need more of its launcher.
+    off = (knobs.runtime, "add_stages_inspection_hook", None), (knobs.compilation, _MODE, "")
+    switches = (knobs.runtime, "debug"), (knobs.compilation, _CASTS)
+    return Plan(
+        positions={each.name: at for at, each in enumerate(parameters)},
+        sees=bytes(sees),
+        defaults=tuple(each.default for each in parameters),
+        knobs=knobs.runtime,
+        expected=(*expected, *(each for each in off if hasattr(*each[:2]))),
+        keyed=tuple(each for each in switches if hasattr(*each)),
+        stream_of=active.get_current_stream,
+        nests=hasattr(driver, "annotate_arguments"),
+    )
+
+
+class Planner:
+    """It keeps each plan in the kernel's own cache of keys, with itself as the key."""
+
+    def __init__(self, unchanged: list[tuple[object, str]]) -> None:
+        self._unchanged = [(owner, name, getattr(owner, name)) for owner, name in unchanged]
+
+    def __call__(self, caches: tuple[Any, ...]) -> Plan | str:
+        _, keys, _, backend, binder = caches
+        keys[self] = plan = _plan(backend, binder, self._unchanged)
+        return plan
