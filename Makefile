@@ -42,7 +42,7 @@ gpu: $(if $(filter $(CUDA_PYTHON),$(GPU_PYTHON)),.envs/cuda/ready)
 	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU; try make cuda'"
 	$(GPU_PYTHON) -m torch_dlpack_ext build > /dev/null
 	$(GPU_PYTHON) -m pytest -q -rs tests/cuda
-	$(GPU_PYTHON) -m benchmarks --only cuda
+	$(GPU_PYTHON) -m benchmarks --only cuda triton
 
 # TORCH="2.4 2.9" picks versions.
 matrix: .venv/ready
@@ -81,7 +81,7 @@ bench: library .envs/cuda/ready .envs/neighbours/ready
 	$(BIN)/python -m benchmarks || failed=1; \
 	$(CUDA_PYTHON) -m benchmarks --only accelerate training operators --chart docs/calls.svg || failed=1; \
 	$(NEIGHBOURS_PYTHON) -m benchmarks --only libraries || failed=1; \
-	$(STANDIN) -m benchmarks --only cuda || failed=1; \
+	$(STANDIN) -m benchmarks --only cuda triton || failed=1; \
 	.envs/2.9*/bin/python -m benchmarks --only calls slots || failed=1; \
 	exit $$failed
 

@@ -93,7 +93,7 @@ def _test_calls(tvm_ffi: Any, native: Native, torch: Any) -> None:
     """tvm-ffi's own call and ours each put the same values into an array, and take them out."""
 
     def ours(function: Any, *args: object) -> Any:
-        return native.try_tvm_ffi_call(function, args, lambda: _expect(False, "a usual call"))
+        return native.try_tvm_ffi_call(lambda: _expect(False, "a usual call"), function, args)
 
     def describe(value: Any) -> object:
         if isinstance(value, torch.Tensor):

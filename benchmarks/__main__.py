@@ -77,6 +77,7 @@ def main() -> int:
         from . import launches
 
         show(launches.run())
+        show(launches.run_libraries(say))
     if "conversions" in arguments.only:
         show(conversions.run())
     if "kit" in arguments.only:

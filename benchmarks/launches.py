@@ -12,30 +12,23 @@ from tools import standin
 from torch_dlpack_ext import accelerate, profile
 
 from .acceleration import both_ways
+from .native.triton_kernels import large, small
 from .timing import Row, statement
 
-SCALE = tl.constexpr(2)
-TENSORS = "q k v out lse bias pages lengths".split()
-SIZES = "rows columns q_row q_head k_row k_head v_row v_head out_row out_head".split()
+TENSORS = ["q", "k", "v", "out", "lse", "bias", "pages", "lengths"]
+SIZES = [
+    "rows",
+    "columns",
+    "q_row",
+    "q_head",
+    "k_row",
+    "k_head",
+    "v_row",
+    "v_head",
+    "out_row",
+    "out_head",
+]
 WHERE = "the stand-in, not a GPU" if standin.is_active() else "a GPU"
-
-
-@triton.jit
-def small(x: Any, out: Any, count: Any, BLOCK: tl.constexpr) -> None:
-    at = tl.arange(0, BLOCK)
-    tl.store(out + at, tl.load(x + at, at < count) * SCALE, at < count)
-
-
-# fmt: off
-@triton.jit
-def large(
-    q: Any, k: Any, v: Any, out: Any, lse: Any, bias: Any, pages: Any, lengths: Any,
-    rows: Any, columns: Any, q_row: Any, q_head: Any, k_row: Any, k_head: Any, v_row: Any,
-    v_head: Any, out_row: Any, out_head: Any, scale: Any, cap: Any, mask: Any,
-    CAUSAL: tl.constexpr, DTYPE: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:
-    tl.store(out, (tl.load(q) * scale).to(DTYPE))
-# fmt: on
 
 
 def _first_wins(launch: Callable[[], None], quantiles: object) -> list[float]:
@@ -69,16 +62,36 @@ def run() -> dict[str, list[Row]]:
     return {f"Triton {triton.__version__} on {WHERE}": rows}
 
 
-def run_libraries(say: Callable[[str, bool], None]) -> dict[str, list[Row]]:
-    from support.triton_libraries import LIBRARIES
+def library_calls() -> dict[str, tuple[Callable[[], Any], float]]:
+    """One forward each, as their users call them, with its floor. None needs a kernel of torch's."""
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule as delta_rule
+    from liger_kernel.transformers import functional as liger
+    from sageattention import sageattn
 
+    def empty(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, device="cuda", dtype=torch.half)
+
+    x, weight, q, gate = empty(4, 1, 2048), empty(2048), empty(4, 1, 4, 64), empty(4, 1, 4)
+    return {
+        "Liger's RMSNorm": (lambda: liger.liger_rms_norm(x, weight, 1e-6), 1.4),
+        "Liger's SwiGLU": (lambda: liger.liger_swiglu(x, x), 1.4),
+        "flash-linear-attention's recurrent gated delta rule": (
+            lambda: delta_rule(q, q, q, g=gate, beta=gate, output_final_state=True),
+            1.4,
+        ),
+        "SageAttention": (lambda: sageattn(q, q, q, smooth_k=False), 1.4),
+    }
+
+
+def run_libraries(say: Callable[[str, bool], None]) -> dict[str, list[Row]]:
     rows = []
-    for name, (make, floor) in LIBRARIES.items():
-        with make() as call, torch.no_grad():
+    for name, (call, floor) in library_calls().items():
+        with torch.no_grad():
             rows.append(_row(name, floor, "f()", 50, f=call))
             with accelerate("triton"), profile() as seen:
                 call()
         kernels = [it for it in json.loads(seen.to_json())["operators"] if it["kind"] == "triton"]
+        launches = sum(it["calls"] for it in kernels)
         taken = sum(it["calls"] * it["direct_share"] for it in kernels)
-        say(f"{name}: we make {taken:.0f} of {sum(it['calls'] for it in kernels)} launches.", True)
+        say(f"{name}: we make {taken:.0f} of {launches} launches.", taken == launches > 0)
     return {f"Whole calls of Triton libraries on {WHERE}": rows}

@@ -65,7 +65,9 @@ def main() -> int:
         if failure := first_failure(copy, "none", "-n2", *_TESTS.values()):
             raise SystemExit(f"error: {failure} fails with every condition in place")
         survivors, conditions = 0, chosen or planted
-        failures = pool.map(lambda condition: catch(copy, condition, planted[condition]), conditions)
+        failures = pool.map(
+            lambda condition: catch(copy, condition, planted[condition]), conditions
+        )
         for condition, failure in zip(conditions, failures, strict=True):
             survivors += failure is None
             print(f"without {condition!r}: {failure or 'NO TEST FAILS'}", flush=True)

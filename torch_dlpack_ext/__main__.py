@@ -17,8 +17,7 @@ from _torch_dlpack_ext.failure import UnavailableError
 from . import get_include, profile, status
 from ._accelerate import accelerate_from_environment
 from ._operator import self_test
-from ._profile.workers import profile_command
-from ._program import command_for
+from ._profile.workers import profile_program
 
 _NO_AUTOLOAD = "`import torch` does not attach it here; import torch_dlpack_ext before tvm_ffi"
 
@@ -112,14 +111,13 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def _profile(arguments: argparse.Namespace) -> int:
     try:
-        command = command_for(arguments.program, arguments.module)
         if arguments.output:
             arguments.output.touch()  # rather than fail after a long run
         library.obtain()
         library.install()
         with profile():  # raises here where the program could not be profiled
             pass
-        code, result = profile_command(command)
+        code, result = profile_program(arguments.program, arguments.module)
     except (OSError, ValueError, RuntimeError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -142,7 +140,7 @@ def main() -> int:
         ("includes", _includes, "print the -I flags for the C++ kit"),
         ("cmakedir", _cmake_dir, "print the folder of the kit's CMake package"),
         ("check", _check, "check an exchange table against the DLPack specification"),
-        ("profile", _profile, "run a program, and show what its operators' dispatch costs"),
+        ("profile", _profile, "run a program, and show what its calls of kernels cost"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=run)

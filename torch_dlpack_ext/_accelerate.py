@@ -59,8 +59,12 @@ class _Variable:
 _variable = _Variable()
 
 
+def _is_taken(namespace: str) -> bool:
+    return is_accelerated(namespace) and not self_test.verdict().problem
+
+
 def _take(operator: Any) -> None:
-    if is_accelerated(namespace_of(operator)) and not self_test.verdict().problem:
+    if _is_taken(namespace_of(operator)):
         attach.attach_to_foreign(operator, is_active=True)
 
 
@@ -98,8 +102,7 @@ class Acceleration:
             triton.take_launches(is_accelerated(triton.NAMESPACE))
             if native() is not None:
                 attach.set_newcomer_hook(_take, is_wanted=True)
-                for each in attach.all_attachments():
-                    _take(each.overload)  # a running profile has seen these already
+                attach.select_foreign(_is_taken)
             self._has_hook = native() is not None
 
     def undo(self) -> None:
@@ -110,10 +113,8 @@ class Acceleration:
             _active.remove(self)
             _variable.update()
             triton.take_launches(is_accelerated(triton.NAMESPACE))
-            for each in attach.all_attachments():
-                if not each.is_ours and not is_accelerated(namespace_of(each.overload)):
-                    each.set_active(False)
             if self._has_hook:
+                attach.select_foreign(_is_taken)
                 attach.set_newcomer_hook(_take, is_wanted=False)
 
     def __enter__(self) -> Acceleration:

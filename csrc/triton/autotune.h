@@ -9,8 +9,7 @@ namespace torch_dlpack_ext::triton {
 
 // str(value.dtype), or nothing for a value without one. False for a value that may run code for it.
 inline bool add_dtype_name(PyObject* value, Objects& key) {
-  if (op::has_type(value, THPVariableClass) ||
-      op::has_type(value, op::TorchNames::parameter_type)) {
+  if (is_plain_tensor(value)) {
     static PyObject* names[static_cast<size_t>(c10::ScalarType::NumOptions)] = {};
     PyObject*& name = names[static_cast<size_t>(unwrap(value).scalar_type())];
     if (name == nullptr) {

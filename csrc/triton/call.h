@@ -36,11 +36,19 @@ inline py::Ref call(PyObject* function, c10::ArrayRef<PyObject*> args) {
   return calling([&] { return PyObject_Vectorcall(function, args.data(), args.size(), nullptr); });
 }
 
-inline py::Ref attribute(PyObject* owner, PyObject* name) {
-  return calling([&] { return PyObject_GetAttr(owner, name); });
+DLX_INLINE py::Ref attribute(PyObject* owner, PyObject* name) {
+  return py::checked(Py_TYPE(owner)->tp_getattro(owner, name));
 }
 
-inline bool is_true(const py::Ref& value) { return PyObject_IsTrue(value.get()) != 0; }
+inline bool is_true(const py::Ref& value) {
+  if (PyList_CheckExact(value.get())) return PyList_GET_SIZE(value.get()) != 0;
+  return PyObject_IsTrue(value.get()) != 0;
+}
+
+inline bool is_plain_tensor(PyObject* value) {
+  return op::has_type(value, THPVariableClass) ||
+         op::has_type(value, op::TorchNames::parameter_type);
+}
 
 inline c10::ArrayRef<PyObject*> items(PyObject* tuple) {
   if (tuple == nullptr) return {};
@@ -64,8 +72,10 @@ inline PyObject* find(PyObject* dict, PyObject* key) {
 
 // A keyword that was read from JSON is not interned.
 inline bool is_same_name(PyObject* left, PyObject* right) {
-  return left == right || (PyUnicode_GET_LENGTH(left) == PyUnicode_GET_LENGTH(right) &&
-                           PyUnicode_Compare(left, right) == 0);
+  if (left == right || (PyUnicode_CHECK_INTERNED(left) && PyUnicode_CHECK_INTERNED(right))) {
+    return left == right;
+  }
+  return PyUnicode_Compare(left, right) == 0;
 }
 
 // A call of `owner.run`. Its caller keeps the objects alive.
@@ -85,11 +95,13 @@ struct RunCall {
     return true;
   }
 
-  py::Ref run() const {
+  // With `method`, it calls that in place of the owner's own.
+  py::Ref run(PyObject* method = nullptr) const {
     const py::Ref keywords = tuple_of(names);
     const size_t count = values.size() - names.size();
     return calling([&] {
-      return PyObject_VectorcallMethod(NAME("run"), values.data(), count, keywords.get());
+      const auto invoke = method != nullptr ? PyObject_Vectorcall : PyObject_VectorcallMethod;
+      return invoke(method != nullptr ? method : NAME("run"), values.data(), count, keywords.get());
     });
   }
 
@@ -99,8 +111,8 @@ struct RunCall {
 
 // Set once by triton_module(), in the order of _triton/known.py, and never freed.
 struct Triton {
-  PyObject *function, *compiled, *launcher, *config, *hook_chain, *constant, *dtype, *descriptor;
-  PyObject *describe_type, *make_plan;
+  PyObject *function, *config, *hook_chain, *constant, *dtype, *descriptor;
+  PyObject *describe_type, *describe_kernel, *make_plan;
 };
 inline Triton known;
 

@@ -15,11 +15,9 @@ enum Sees : uint8_t { kValue = 1, kOne = 2, kAlignment = 4, kAnnotation = 8 };
 
 // False for all but a plain tensor that our slot describes, on that GPU.
 inline bool find_address(PyObject* value, int device, void*& address) {
+  if (!is_tensor(value)) return false;
   // Guard "subclass"
-  if (!op::has_type(value, THPVariableClass) &&
-      !op::has_type(value, op::TorchNames::parameter_type)) {
-    return false;
-  }
+  if (!is_plain_tensor(value)) return false;
   DLTensor tensor;
   if (published_table->dltensor_from_py_object_no_sync(value, &tensor) != 0) {
     PyErr_Clear();

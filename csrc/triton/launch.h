@@ -11,6 +11,7 @@
 
 #include <utility>
 
+#include "../table/torch/current_stream.h"
 #include "key.h"
 
 namespace torch_dlpack_ext::triton {
@@ -22,14 +23,19 @@ inline bool is_watched() {
 
 class Launch {
  public:
-  explicit Launch(const binding::MethodCall& call) : call_(call) {}
+  // As `function.run(*args, **keywords)`, or with a grid as `function[grid](*args, **keywords)`.
+  Launch(PyObject* function, c10::ArrayRef<PyObject*> args, PyObject* keywords, PyObject* grid)
+      : function_(function), args_(args), keywords_(keywords), grid_(grid) {}
 
   // Says why the launch is Triton's, or returns NULL. Nothing has run in either case.
   const char* prepare() {
-    if (call_.count() == 0) return "it has no kernel";
-    function_ = call_.args[0];
     // Guard "own class"
     if (!op::has_type(function_, known.function)) return "the kernel has a class of its own";
+    // The key would find the usual obstacle too, but later.
+    for (size_t at = 0; at < args_.size() + items(keywords_).size(); ++at) {
+      PyObject* value = args_.data()[at];
+      if (is_tensor(value) && !(is_plain_tensor(value) && unwrap(value).is_cuda())) return kUnknown;
+    }
     // Guard "mode"
     if (is_watched()) return "a torch function mode or Dynamo is watching";
     device_ = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index();
@@ -40,67 +46,68 @@ class Launch {
       // Guard "launch hook"
       if (has_calls(attribute(plan(kKnobs), name))) return "Triton has a hook for launches";
     }
+    if (const char* obstacle = make_key()) return obstacle;
     for (PyObject* each : items(plan(kExpected))) {
+      PyObject* owner = items(each)[0];
+      const py::Ref found = PyType_Check(owner)
+                                ? py::Ref::share(_PyType_Lookup(
+                                      reinterpret_cast<PyTypeObject*>(owner), items(each)[1]))
+                                : attribute(owner, items(each)[1]);
       // Guard "changed Triton"
-      if (attribute(items(each)[0], items(each)[1]).get() != items(each)[2]) {
+      if (found.get() != items(each)[2]) {
         return "Triton instruments its kernels, has another driver, or has a replaced function";
       }
     }
     // Guard "changed global"
     if (has_changed_global()) return "a global that the kernel uses has changed";
-    return make_key();
+    return nullptr;
   }
 
-  // Borrowed, or NULL where Triton has yet to choose.
-  PyObject* find_kernel() const {
-    PyObject* their_key = find(cache(kKeys), key_.get());
-    PyObject* kernel = their_key != nullptr ? find(cache(kKernels), their_key) : nullptr;
-    return kernel != nullptr && op::has_type(kernel, known.compiled) ? kernel : nullptr;
+  // Empty, with nothing run, where Triton has yet to choose.
+  py::Ref run() {
+    const py::Ref memory = py::Ref::share(find(cache(kKeys), key_.get()));
+    if (!memory) return {};
+    const auto recall = [&](Memory field) { return PyTuple_GET_ITEM(memory.get(), field); };
+    py::Ref kernel = py::Ref::share(find(cache(kKernels), recall(kTheirKey)));
+    // Guard "replaced kernel"
+    if (kernel && attribute(kernel.get(), NAME("_run")).get() != recall(kLauncher)) return {};
+    if (!kernel) return {};
+    py::Ref stream = py::checked(PyLong_FromVoidPtr(current_stream({kDLCUDA, device_})));
+    py::Ref grid = py::Ref::share(grid_);
+    const py::Ref bound = PyCallable_Check(grid_) != 0 ? ask_for_grid(grid) : py::Ref();
+    pass_grid(grid.get());
+    pass(std::move(stream));
+    pass(attribute(kernel.get(), NAME("function")));
+    passed_.append(items(recall(kFixed)).begin(), items(recall(kFixed)).end());
+    const bool is_bare = recall(kIsBare) == Py_True;
+    pass_values(is_bare);
+    call(is_bare ? attribute(recall(kLauncher), NAME("launch")).get() : recall(kLauncher), passed_);
+    return kernel;
   }
 
   // `kernel` is what Triton's own run has returned for this launch.
   void remember(PyObject* kernel) const {
-    PyObject* their_key = nullptr;
-    PyObject* each = nullptr;
-    for (Py_ssize_t at = 0; PyDict_Next(cache(kKernels), &at, &their_key, &each) != 0;) {
-      if (each != kernel) continue;
-      if (PyDict_SetItem(cache(kKeys), key_.get(), their_key) != 0) throw py::PythonError();
-      return;
+    const py::Ref memory = call(known.describe_kernel, {cache(kKernels), kernel});
+    if (memory.get() != Py_None && PyDict_SetItem(cache(kKeys), key_.get(), memory.get()) != 0) {
+      throw py::PythonError();
     }
-  }
-
-  py::Ref run(py::Ref kernel) {
-    const py::Ref stream = call(plan(kStreamOf), {device_number_.get()});
-    py::Ref grid = py::Ref::share(grid_);
-    const py::Ref bound = PyCallable_Check(grid_) != 0 ? ask_for_grid(grid) : py::Ref();
-    const Py_ssize_t axes = PyObject_Length(grid.get());
-    if (axes < 0) throw py::PythonError();
-    for (Py_ssize_t axis = 0; axis < 3; ++axis) {
-      const py::Ref index = py::checked(PyLong_FromSsize_t(axis));
-      pass(py::checked(axis == 0 || axis < axes ? PyObject_GetItem(grid.get(), index.get())
-                                                : PyLong_FromLong(1)));
-    }
-    pass(stream);
-    py::Ref launcher = attribute(kernel.get(), NAME("_run"));
-    if (launcher.get() == Py_None) launcher = attribute(kernel.get(), NAME("run"));
-    pass(attribute(kernel.get(), NAME("function")));
-    pass_launch(launcher, attribute(kernel.get(), NAME("packed_metadata")));
-    call(launcher.get(), passed_);
-    return kernel;
   }
 
  private:
+  static constexpr const char* kUnknown =
+      "an argument is no plain tensor on the current GPU, and no value that we know";
   // The first two items of a function's entry in `device_caches`.
   enum Cache : uint8_t { kKernels, kKeys };
-  // As Plan in _triton/plan.py.
+  // As Memory and Plan in _triton/plan.py.
+  enum Memory : uint8_t { kTheirKey, kLauncher, kIsBare, kFixed };
   enum Plan : uint8_t {
+    kNames,
     kPositions,
     kSees,
     kDefaults,
     kKnobs,
     kExpected,
     kKeyed,
-    kStreamOf,
     kNests,
     kMissing
   };
@@ -115,9 +122,9 @@ class Launch {
   }
 
   const char* find_plan() {
-    device_number_ = py::checked(PyLong_FromLong(device_));
+    const py::Ref number = py::checked(PyLong_FromLong(device_));
     const py::Ref by_device = attribute(function_, NAME("device_caches"));
-    caches_ = py::Ref::share(find(by_device.get(), device_number_.get()));
+    caches_ = py::Ref::share(find(by_device.get(), number.get()));
     if (!caches_) return "it is the kernel's first launch on this device";
     plan_ = py::Ref::share(find(cache(kKeys), known.make_plan));
     if (!plan_) plan_ = call(known.make_plan, {caches_.get()});
@@ -146,46 +153,48 @@ class Launch {
 
   const char* make_key() {
     const char* const misfit = "the arguments do not fit the kernel";
-    const char* const unknown =
-        "an argument is no plain tensor on the current GPU, and no value "
-        "that we know";
     const auto defaults = items(plan(kDefaults));
-    if (static_cast<size_t>(call_.count()) > defaults.size() + 1) return misfit;
-    PyObject* const* given = call_.args + call_.count();
-    values_.assign(call_.args + 1, given);
+    if (args_.size() > defaults.size()) return misfit;
+    values_.assign(args_.begin(), args_.end());
     values_.resize(defaults.size(), nullptr);
     Key key(device_);
-    PyObject* warmup = nullptr;
-    for (PyObject* name : items(call_.keywords)) {
+    PyObject* const* given = args_.end();
+    PyObject* warmup = grid_ != nullptr ? Py_False : nullptr;
+    size_t next = args_.size();  // keywords mostly come in the order of the parameters
+    for (PyObject* name : items(keywords_)) {
       PyObject* value = *given++;
-      if (is_same_name(name, NAME("grid"))) {
-        grid_ = value;
-      } else if (is_same_name(name, NAME("warmup"))) {
-        warmup = value;
+      PyObject** slot = nullptr;
+      if (next < values_.size() && name == items(plan(kNames))[next]) {
+        slot = &values_[next++];
       } else if (PyObject* position = find(plan(kPositions), name)) {
-        // Guard "argument given twice"
-        if (values_[PyLong_AsSize_t(position)] != nullptr) return misfit;
-        values_[PyLong_AsSize_t(position)] = value;
+        next = PyLong_AsSize_t(position);
+        slot = &values_[next++];
+      } else if (is_same_name(name, NAME("grid")) || is_same_name(name, NAME("warmup"))) {
+        slot = is_same_name(name, NAME("grid")) ? &grid_ : &warmup;
       } else {
         // Guard "name of an option"
-        if (!key.add(name)) return unknown;
+        if (!key.add(name)) return kUnknown;
         // Guard "value of an option"
-        if (!key.add(value)) return unknown;
+        if (!key.add(value)) return kUnknown;
+        continue;
       }
+      // Guard "argument given twice"
+      if (*slot != nullptr) return misfit;
+      *slot = value;
     }
     // Guard "warm-up"
     if (warmup != Py_False) return "it is a warm-up";
-    if (grid_ == Py_None) return misfit;
+    if (grid_ == nullptr || grid_ == Py_None) return misfit;
     for (size_t at = 0; at < values_.size(); ++at) {
       if (values_[at] == nullptr) values_[at] = defaults[at];
       if (values_[at] == plan(kMissing)) return misfit;
-      if (!key.add(values_[at], sees(at))) return unknown;
+      if (!key.add(values_[at], sees(at))) return kUnknown;
     }
     // Guard "debug switch of the kernel"
-    if (!key.add(attribute(function_, NAME("debug")).get())) return unknown;
+    if (!key.add(attribute(function_, NAME("debug")).get())) return kUnknown;
     for (PyObject* each : items(plan(kKeyed))) {
       // Guard "switch of Triton"
-      if (!key.add(attribute(items(each)[0], items(each)[1]).get())) return unknown;
+      if (!key.add(attribute(items(each)[0], items(each)[1]).get())) return kUnknown;
     }
     key_ = key.finish();
     return nullptr;
@@ -194,11 +203,9 @@ class Launch {
   // Triton launches with what the function leaves in its dict. Returns the owner of those values.
   py::Ref ask_for_grid(py::Ref& grid) {
     const py::Ref bound = py::checked(PyDict_Copy(plan(kPositions)));
-    PyObject* name = nullptr;
-    Py_ssize_t at = 0;
-    for (PyObject* value : values_) {
-      PyDict_Next(plan(kPositions), &at, &name, nullptr);
-      if (PyDict_SetItem(bound.get(), name, value) != 0) throw py::PythonError();
+    for (size_t at = 0; at < values_.size(); ++at) {
+      PyObject* name = PyTuple_GET_ITEM(plan(kNames), at);
+      if (PyDict_SetItem(bound.get(), name, values_[at]) != 0) throw py::PythonError();
     }
     grid = call(grid_, {bound.get()});
     py::Ref left = py::checked(PyDict_Values(bound.get()));
@@ -212,53 +219,47 @@ class Launch {
     return left;
   }
 
-  void pass(py::Ref value) {
+  DLX_INLINE void pass(py::Ref value) {
     passed_.push_back(value.get());
     owned_.push_back(std::move(value));
   }
 
-  // Goes past the launcher's Python half where that has nothing to allocate.
-  void pass_launch(py::Ref& launcher, const py::Ref& metadata) {
-    const auto field = [&](PyObject* name) { return attribute(launcher.get(), name); };
-    bool is_bare = op::has_type(launcher.get(), known.launcher);
-    for (PyObject* name : {NAME("global_scratch_size"), NAME("profile_scratch_size")}) {
-      // Guard "scratch memory"
-      if (is_bare && is_true(field(name))) is_bare = false;
-    }
-    const bool nests = is_bare && plan(kNests) == Py_True;
-    if (is_bare) {
-      pass(field(NAME("launch_cooperative_grid")));
-      pass(field(NAME("launch_pdl")));
-    }
-    if (is_bare && !nests) passed_.append(2, Py_None);  // scratch memory
-    pass(metadata);
-    passed_.append(nests ? 5 : 3, Py_None);  // the hooks and their data; scratch memory
-    if (nests) {
-      pass(field(NAME("arg_annotations")));
-      pass(field(NAME("kernel_signature")));
-    }
-    const size_t first = passed_.size();
-    // Only now are the addresses final, since a grid function may resize a tensor.
-    for (size_t at = 0; at < values_.size(); ++at) {
-      void* address = nullptr;
-      const bool is_pointer = is_bare && fits_plan_ && (sees(at) & kAnnotation) == 0;
-      if (is_pointer && find_address(values_[at], device_, address)) {
-        pass(py::checked(PyLong_FromVoidPtr(address)));
+  // As Python's own length and items, for the sake of their errors.
+  void pass_grid(PyObject* grid) {
+    static PyObject* const kNumbers = py::checked(Py_BuildValue("iii", 0, 1, 2)).release();
+    const bool is_tuple = PyTuple_CheckExact(grid);
+    const Py_ssize_t axes = is_tuple ? PyTuple_GET_SIZE(grid) : PyObject_Length(grid);
+    if (axes < 0) throw py::PythonError();
+    for (Py_ssize_t axis = 0; axis < 3; ++axis) {
+      if (axis != 0 && axis >= axes) {
+        passed_.push_back(items(kNumbers)[1]);
+      } else if (is_tuple && axis < axes) {
+        passed_.push_back(items(grid)[axis]);
       } else {
-        passed_.push_back(values_[at]);
+        pass(py::checked(PyObject_GetItem(grid, items(kNumbers)[axis])));
       }
     }
-    if (nests) pass(tuple_of(c10::ArrayRef<PyObject*>(passed_).slice(first)));
-    if (nests) passed_.erase(passed_.begin() + first, passed_.end() - 1);
-    if (is_bare) launcher = field(NAME("launch"));
   }
 
-  const binding::MethodCall& call_;
-  PyObject* function_ = nullptr;
-  PyObject* grid_ = Py_None;
+  // Only now are the addresses final, since a grid function may resize a tensor.
+  void pass_values(bool is_bare) {
+    for (size_t at = 0; is_bare && fits_plan_ && at < values_.size(); ++at) {
+      void* address = nullptr;
+      if ((sees(at) & kAnnotation) == 0 && find_address(values_[at], device_, address)) {
+        owned_.push_back(py::checked(PyLong_FromVoidPtr(address)));
+        values_[at] = owned_.back().get();
+      }
+    }
+    if (is_bare && plan(kNests) == Py_True) return pass(tuple_of(values_));
+    passed_.append(values_);
+  }
+
+  PyObject* function_;
+  c10::ArrayRef<PyObject*> args_;  // the values of the keywords follow them
+  PyObject *keywords_, *grid_;
   int device_ = 0;
   bool fits_plan_ = true;
-  py::Ref device_number_, caches_, plan_, key_;
+  py::Ref caches_, plan_, key_;
   Objects values_;  // one for each parameter
   Objects passed_;  // to the launcher
   c10::SmallVector<py::Ref, 48> owned_;

@@ -32,21 +32,26 @@ Result unless_it_fails(Result otherwise, const Body& body) {
   return otherwise;
 }
 
+Launch launch_of(const MethodCall& call) {
+  return {call.args[0], {call.args + 1, call.args + call.count()}, call.keywords, nullptr};
+}
+
 const char* prepare(Launch& launch) {
   return unless_it_fails("Triton will refuse it", [&] { return launch.prepare(); });
 }
 
 py::Ref run_function(const MethodCall& call) {
-  Launch launch(call);
+  if (call.count() == 0) return leave_to_triton(call);
+  Launch launch = launch_of(call);
   if (prepare(launch) != nullptr) return leave_to_triton(call);
-  if (PyObject* kernel = launch.find_kernel()) return launch.run(py::Ref::share(kernel));
+  if (py::Ref kernel = launch.run()) return kernel;
   py::Ref kernel = leave_to_triton(call);
   launch.remember(kernel.get());
   return kernel;
 }
 
 py::Ref find_obstacle(const MethodCall& call) {
-  Launch launch(call);
+  Launch launch = launch_of(call);
   return py::checked(Py_BuildValue("z", prepare(launch)));
 }
 
@@ -66,14 +71,34 @@ struct WithGrid {
 
   static PyObject* call(PyObject* self, PyObject* const* args, size_t count, PyObject* keywords) {
     return py::guard([&] {
-      RunCall run(of(self).kernel, args, PyVectorcall_NARGS(count), keywords);
+      PyObject* const kernel = of(self).kernel;
+      const size_t positional = PyVectorcall_NARGS(count);
+      PyObject* method = nullptr;
+      if (has_our_run(kernel)) {
+        Launch launch(kernel, {args, positional}, keywords, of(self).grid);
+        if (prepare(launch) != nullptr) {
+          method = reinterpret_cast<NativeMethod*>(our_run)->original;
+        } else if (py::Ref launched = launch.run()) {
+          return launched;
+        }
+      }
+      RunCall run(kernel, args, positional, keywords);
       if (!op::is_frame_evaluation_hooked() && run.add(NAME("grid"), of(self).grid) &&
           run.add(NAME("warmup"), Py_False)) {
-        return run.run();
+        return run.run(method);
       }
       const py::Ref in_python = attribute(self, NAME("__call__"));
       return calling([&] { return PyObject_Vectorcall(in_python.get(), args, count, keywords); });
     });
+  }
+
+  static bool has_our_run(PyObject* kernel) {
+    // Guard "replaced run of the class"
+    if (_PyType_Lookup(Py_TYPE(kernel), NAME("run")) != our_run) return false;
+    const py::Ref fields = py::checked(PyObject_GenericGetDict(kernel, nullptr));
+    // Guard "own run"
+    if (find(fields.get(), NAME("run")) != nullptr) return false;
+    return true;
   }
 
   static int traverse(PyObject* self, visitproc visit, void* arg) {
@@ -93,6 +118,7 @@ struct WithGrid {
   }
 
   static inline PyTypeObject* type = nullptr;
+  static inline PyObject* our_run = nullptr;  // of JITFunction; never freed
   PyObject base;
   vectorcallfunc vectorcall;
   PyObject *kernel, *grid, *weak_references;
@@ -150,8 +176,9 @@ PyObject* torch_dlpack_ext::binding::triton_module(PyObject* /*self*/, PyObject*
     const auto method = [](vectorcallfunc body, PyObject* original) {
       return NativeMethod::create(NativeMethod::Kind::kMethod, body, original, {});
     };
-    return tuple_of(
-        {method(guarded<with_grid>, index).get(), method(guarded<run_function>, run).get(),
-         method(guarded<run_tuner>, tune).get(), method(guarded<find_obstacle>, run).get()});
+    WithGrid::our_run = method(guarded<run_function>, run).release();
+    return tuple_of({method(guarded<with_grid>, index).get(), WithGrid::our_run,
+                     method(guarded<run_tuner>, tune).get(),
+                     method(guarded<find_obstacle>, run).get()});
   });
 }

@@ -1,6 +1,8 @@
 """accelerate("triton") changes nothing but the speed of a launch."""
 
 import gc
+import inspect
+import json
 import os
 import random
 import re
@@ -14,7 +16,7 @@ import torch
 from support import run_python
 from support.gpu import needs_kernels, needs_nvidia
 from tools import standin
-from torch_dlpack_ext import accelerate, status
+from torch_dlpack_ext import accelerate, profile, status
 from torch_dlpack_ext.conformance._raw import resident_bytes
 
 if not torch.cuda.is_available():
@@ -101,6 +103,24 @@ def test_undo_puts_triton_back():
     with counting_tritons_launches() as runs:
         launch(x)
     assert methods() == before and runs and "has not been called" in status().triton
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_profile_counts_launches_by_the_kernels_name(is_on):
+    kernels, x = make_kernels(), torch.empty(4, device="cuda")
+    pinned, before = torch.empty(4).pin_memory(), vars(triton.JITFunction)["run"]
+    with profile() as result, accelerate("triton" if is_on else "others"):
+        for _ in range(500):
+            kernels.tunes[1,](x, x, 4)
+            kernels.takes[1,](pinned)
+            compiled = kernels.takes[1,](x)
+    summary = json.loads(result.to_json())
+    rows = {row["operator"]: row for row in summary["operators"]}
+    assert (rows["scale"]["calls"], rows["takes"]["calls"]) == (500, 1000)
+    assert rows["scale"]["direct_share"] > 0.99 and 0.49 < rows["takes"]["direct_share"] <= 0.5
+    assert "no plain tensor on the current GPU" in rows["takes"]["reason"]
+    assert summary["setting"] == (None if is_on else "TORCH_DLPACK_EXT_ACCELERATE=triton")
+    assert vars(triton.JITFunction)["run"] is before and inspect.isbuiltin(compiled.run.launch)
 
 
 def test_a_changed_function_is_left_alone(monkeypatch):

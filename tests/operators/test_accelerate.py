@@ -9,7 +9,8 @@ from torch import Tensor
 
 from support import needs_torch, run_python
 from support.operators import is_direct, python_frames_of
-from torch_dlpack_ext import accelerate, custom_op, explain
+from torch_dlpack_ext import accelerate, custom_op, explain, status
+from torch_dlpack_ext._operator.routes import attach
 
 X = torch.ones(2)
 
@@ -235,3 +236,31 @@ def test_the_variable(value, printed):
     route = "direct" if value == "others, theirs" else "registered"
     assert result.stdout.split() == [printed, route]
     assert ("accelerates nothing" in result.stderr) == (value == "theirs::op")
+
+
+def test_a_second_block_reuses_the_routes_of_the_first(monkeypatch):
+    x = torch.ones(1)
+    with accelerate("aten"):
+        torch.ops.aten.add(x, x)
+    monkeypatch.setattr(attach, "Attachment", lambda *_, **__: pytest.fail("made again"))
+    assert explain(torch.ops.aten.add, x, x).route == "registered"
+    with accelerate("aten"):
+        assert torch.ops.aten.add(x, x).item() == 2
+        assert explain(torch.ops.aten.add, x, x).route == "boxed"
+
+
+def test_a_handle_prints_counts_and_a_few_names():
+    with accelerate("aten") as handle:
+        assert len(str(handle).splitlines()) <= 13 and f"took {len(handle.taken):,} in all" in str(
+            handle
+        )
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="needs a CPU build")
+def test_triton_on_a_cpu_build_does_nothing_and_says_so():
+    with accelerate("triton") as handle:
+        assert handle.skipped["Triton's launches"] == status().triton
+        assert status().triton in ("Triton is not installed", "this build of torch has no CUDA")
+        torch.library.define("triton::later", "(Tensor x) -> Tensor")
+        torch.library.impl("triton::later", "cpu", lambda x: x * 3)
+        assert "triton::later" in handle.taken

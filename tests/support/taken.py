@@ -13,7 +13,7 @@ def is_taken(function, *arguments):
 
     def observe(inner, values):
         verdicts.append(True)
-        return library.loaded.try_tvm_ffi_call(inner, values, lambda: verdicts.append(False))
+        return library.loaded.try_tvm_ffi_call(lambda: verdicts.append(False), inner, values)
 
     library.loaded.observe_tvm_ffi_calls(observe)
     try:

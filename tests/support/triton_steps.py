@@ -93,6 +93,11 @@ def make_pairs():
     def cleared(how):
         return plain, lambda k: how(k.takes.device_caches) or plain(k)
 
+    def replaced(k):
+        other, kernels = k.takes[1,](out, num_warps=2, launch_pdl=True), k.takes.device_caches[0][0]
+        with mock.patch.dict(kernels, dict.fromkeys(kernels, other)):
+            return plain(k)
+
     def of_own_class(k):
         def run(self, *args, **kwargs):
             k.events.append(kwargs["grid"])
@@ -177,6 +182,7 @@ def make_pairs():
     shifted = x.as_subclass(Shifted)
     others = {
         "subclass": (takes(x), takes(shifted)),
+        "subclass in a tuple": (takes((x,)), takes((shifted,))),
         "memory of the CPU": (takes(x), takes(torch.empty(4))),
         "memory that is pinned": (takes(x), takes(pinned)),
         "memory of another GPU": (takes(x), takes(far)),
@@ -197,6 +203,7 @@ def make_pairs():
         "unknown option": (plain, takes(colour=1)),
         "grid given twice": (plain, lambda k: k.takes[1,](out, grid=(2,))),
         "own class": (plain, of_own_class),
+        "replaced run of the class": changed(triton.JITFunction, "run", noting),
         "own run": changed("takes", "run", noting),
         "mode": (plain, under(lambda k: Watching(k.events), plain)),
         "mode around a tuner": (
@@ -210,6 +217,7 @@ def make_pairs():
         "launch hook at the exit": changed(knobs.runtime, "launch_exit_hook", noting),
         "changed Triton": changed(launcher, "__call__", wrapped_launcher),
         "changed global": changed(triton_kernels, "SCALE", lambda _: 3, scale("scale")),
+        "replaced kernel": (plain, replaced),
         "cleared caches": cleared(lambda caches: caches.clear()),
         "cleared kernels": cleared(lambda caches: caches[0][0].clear()),
     }

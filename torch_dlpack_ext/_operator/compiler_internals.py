@@ -68,6 +68,14 @@ def traced_value_of(tensor: Any) -> torch.Tensor:
     return tensor.from_functional()  # type: ignore[no-any-return]
 
 
+def is_tracing() -> bool:
+    """Whether this thread is in torch.compile, torch.export or make_fx."""
+    keys = type(names().functional_mode_key)
+    return look_up("torch._guards:TracingContext").try_get() is not None or any(
+        names().get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY)
+    )
+
+
 def is_being_compiled() -> bool:
     """Whether torch.compile is making its functional graph, in which our helpers can stand.
 

@@ -52,11 +52,18 @@ def native() -> Operators | None:
     return _made[0]
 
 
+def unless_frames_are_hooked(
+    usual: Callable[..., Result], hooked: Callable[..., Result]
+) -> Callable[..., Result]:
+    """A function that calls the second where Dynamo would compile its frame, or might."""
+    module = native()
+    return module.unless_frames_are_hooked(usual, hooked) if module else hooked
+
+
 def hidden_from_dynamo(function: Callable[..., Result]) -> Callable[..., Result]:
     """Torch's own wrapper imports Dynamo and takes a microsecond, so it serves only when needed."""
     hidden: Callable[..., Result] = names().disable_dynamo(functools.partial(function))
-    module = native()
-    return module.unless_frames_are_hooked(function, hidden) if module else hidden
+    return unless_frames_are_hooked(function, hidden)
 
 
 def unseen(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -21,7 +21,7 @@ from .._operator.torch_internals import names
 _ROUNDS, _CALLS = 15, 20
 
 
-def _cost_of(call: Callable[..., Any], count: int) -> float:
+def cost_of(call: Callable[..., Any], count: int) -> float:
     args, samples = [torch.empty(0)] * count, []
     for _ in range(_ROUNDS):
         start = perf_counter_ns()
@@ -35,7 +35,7 @@ def _measure(is_boxed: bool) -> tuple[float, float]:
     call = functools.partial(names().overload_type.__call__, idle.operator())
     if is_boxed:
         call = functools.partial(idle.route_of(idle.operator()).run, call)
-    one, most = _cost_of(call, 1), _cost_of(call, idle.MOST_ARGUMENTS)
+    one, most = cost_of(call, 1), cost_of(call, idle.MOST_ARGUMENTS)
     each = max(most - one, 0) / (idle.MOST_ARGUMENTS - 1)
     return one - each, each
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from .._operator import torch_internals, torch_kernels
 from .._operator.kernels.own_kernel import OwnKernel
-from .._operator.native import native
 from .._operator.routes.attach import Attachment
+from .clock import Function
 
-Function = Callable[..., Any]
 # Puts the second function in place of the first, if that is still there.
 Exchange = Callable[[Function, Function], object]
 
@@ -58,15 +57,12 @@ class KernelClocks:
         self._undo: list[Callable[[], object]] = []
 
     def add(self, attachment: Attachment) -> None:
-        module = native()
-        assert module is not None
         for device_type in [*attachment.spec.python_kernels]:
             entry = attachment.spec.python_kernels[device_type]
             function, exchange = _locate(attachment, device_type, entry)
             if id(function) in self._wrappers:
                 continue
-            # Dynamo must find the function itself.
-            wrapper = module.unless_frames_are_hooked(self._timed(function), function)
+            wrapper = self._timed(function)
             self._wrappers[id(wrapper)] = wrapper
             exchange(function, wrapper)
             attachment.renew()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import mmap
+import os
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,8 @@ from typing import Any, Literal, NamedTuple
 
 # The columns of a row, and of the process's own row. Times are in nanoseconds.
 CALLS, DISPATCH, KERNEL, SAVING = range(4)
-FIRST_CALL, LAST_CALL, OWN_COST = range(3)
-_COLUMNS, _MOST_ROWS = 4, 1 << 15
-_BYTES = 8 * _COLUMNS * _MOST_ROWS
+FIRST_CALL, LAST_CALL, LEFT_OUT = range(3)
+_COLUMNS = 4
 
 
 class Outcome(NamedTuple):
@@ -28,6 +28,9 @@ class Outcome(NamedTuple):
     operator: str
     route: Literal["ours", "accelerated", "could be accelerated", "registered"]
     reason: str | None = None
+    kind: Literal["operator", "tvm-ffi", "triton"] = "operator"
+    is_estimate: bool = False
+    """Whether its times come from an empty operator's."""
 
 
 Counts = tuple[Sequence[float], list[tuple[Outcome, Sequence[float]]]]
@@ -38,19 +41,29 @@ def _rows_in(memory: Any) -> Iterator[Any]:
     return (numbers[at : at + _COLUMNS] for at in range(0, len(numbers), _COLUMNS))
 
 
+def _rows_of_file(path: str | None) -> Iterator[Any]:
+    """The file doubles whenever it is full. It is not kept open, since a daemon closes all files."""
+    start, size = 0, mmap.ALLOCATIONGRANULARITY
+    while True:
+        memory: Any = bytearray(size)
+        if path is not None:
+            # The command may have ended, and taken the folder away.
+            with contextlib.suppress(OSError), open(path, "r+b") as file:
+                file.truncate(start + size)
+                memory = mmap.mmap(file.fileno(), size, offset=start)
+        yield from _rows_in(memory)
+        start = size = start + size
+
+
 class Ledger:
     def __init__(self, folder: str | None = None) -> None:
         """Without a folder, the counts stay in this process."""
-        self._outcomes_file: Path | None = None  # not kept open, since a daemon closes all files
-        memory = mmap.mmap(-1, _BYTES, access=mmap.ACCESS_COPY)
+        self._path = None
         if folder is not None:
-            descriptor, path = tempfile.mkstemp(".counts", dir=folder)
-            with open(descriptor, "r+b") as file:
-                file.truncate(_BYTES)
-                memory = mmap.mmap(descriptor, _BYTES)
-            self._outcomes_file = Path(f"{path}.json")
-            self._outcomes_file.touch()
-        self._free_rows, self._lock = _rows_in(memory), threading.Lock()
+            with contextlib.suppress(OSError):
+                descriptor, self._path = tempfile.mkstemp(".counts", dir=folder)
+                os.close(descriptor)
+        self._free_rows, self._lock = _rows_of_file(self._path), threading.Lock()
         self.process = next(self._free_rows)
         self._rows: dict[Outcome, Any] = {}
 
@@ -58,12 +71,10 @@ class Ledger:
         if outcome not in self._rows:
             with self._lock:
                 if outcome not in self._rows:
-                    if self._outcomes_file is not None:
-                        # The command may have ended, and taken the folder away.
-                        with contextlib.suppress(OSError), self._outcomes_file.open("a") as file:
+                    self._rows[outcome] = next(self._free_rows)
+                    if self._path is not None:
+                        with contextlib.suppress(OSError), open(f"{self._path}.json", "a") as file:
                             print(json.dumps(outcome), file=file)
-                    # Torch itself has a tenth as many operators as there are rows.
-                    self._rows[outcome] = next(self._free_rows, [0.0] * _COLUMNS)
         return self._rows[outcome]
 
     def counts(self) -> Counts:
@@ -71,8 +82,9 @@ class Ledger:
 
 
 def read_ledgers(folder: str) -> Iterator[Counts]:
-    for path in sorted(Path(folder).glob("*.counts.json")):
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1]
-        rows = _rows_in(path.with_suffix("").read_bytes())
+    for path in sorted(Path(folder).glob("*.counts")):
+        names = Path(f"{path}.json")
+        lines = names.read_text().split("\n")[:-1] if names.exists() else []
+        rows = map(tuple, _rows_in(path.read_bytes()))
         outcomes = (Outcome(*json.loads(line)) for line in lines)
-        yield next(rows), [*zip(outcomes, rows, strict=False)]
+        yield next(rows, (0,) * _COLUMNS), [*zip(outcomes, rows, strict=False)]

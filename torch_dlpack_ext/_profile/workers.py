@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shlex
 import signal
 import subprocess
+import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 
 from .ledger import Counts, Ledger, read_ledgers
 from .profiler import Profile
@@ -14,42 +19,85 @@ from .report import Report
 
 # Names the folder for the ledgers. _torch_dlpack_ext/hook.py imports this package where it is set.
 _VARIABLE = "TORCH_DLPACK_EXT_PROFILE_FOLDER"
+# Where `import torch` does not load us, each Python runs this first, and then any file that it hides.
+_SITECUSTOMIZE = """
+import contextlib, os, sys
+from _torch_dlpack_ext.arrival import Arrival
+
+Arrival("torch", lambda: __import__("torch_dlpack_ext")).expect()
+sys.path.remove(os.path.dirname(__file__))
+this = sys.modules.pop(__name__)
+with contextlib.suppress(ImportError):
+    import sitecustomize
+sys.modules.setdefault(__name__, this)
+"""
 
 
 class _SharedProfile(Profile):
     def __init__(self, folder: str) -> None:
-        super().__init__()
-        self._folder = folder
-        self._open_ledger()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._open_ledger)
+        def open_ledger() -> None:
+            self._clock.ledger = Ledger(folder)
 
-    def _open_ledger(self) -> None:
-        try:
-            self._ledger = Ledger(self._folder)
-        except OSError:  # the command has ended, and has taken the folder away
-            self._ledger = Ledger()
+        super().__init__()
+        open_ledger()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=open_ledger)
 
 
 class ProgramReport(Report):
-    def __init__(self, folder: str) -> None:
-        self._counts = [*read_ledgers(folder)]
+    def __init__(self, folder: str, command: str) -> None:
+        self._counts, self._command = [*read_ledgers(folder)], command
 
     def _processes(self) -> list[Counts]:
         return self._counts
 
 
-def profile_command(command: list[str]) -> tuple[int, Report]:
-    """Runs a Python program to its end. Returns its exit code, as a shell would give it."""
-    with tempfile.TemporaryDirectory(
-        prefix="torch_dlpack_ext-profile-", ignore_cleanup_errors=True
-    ) as folder:
-        program = subprocess.Popen(command, env=os.environ | {_VARIABLE: folder}, close_fds=False)
-        # The terminal interrupts the program too, and the report should follow that.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, lambda *_: program.terminate())
-        code = program.wait()
-        return code if code >= 0 else 128 - code, ProgramReport(folder)
+@contextlib.contextmanager
+def _passing_signals_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Ctrl-C reaches the program by itself, and must not twice. Then it ends the witness too."""
+
+    def start_witness() -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-ISc", "input()"]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    def pass_on(number: int, _: object) -> None:
+        nonlocal witness
+        try:
+            witness.wait(0.3)
+            witness = start_witness()
+        except subprocess.TimeoutExpired:
+            program.send_signal(number)
+
+    witness = start_witness()
+    for number in signal.Signals:
+        is_ignored = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+        if number.name in ("SIGINT", "SIGTERM", "SIGHUP") and not is_ignored:
+            signal.signal(number, pass_on)
+    yield
+    witness.communicate()
+
+
+def profile_program(program: list[str], is_module: bool) -> tuple[int, Report]:
+    """Runs it to its end as `python` does. Returns its exit code, as a shell would give it."""
+    program = program[1:] if program[:1] == ["--"] else program
+    if not program:
+        raise ValueError("no program was given; add script.py, or -m and a module's name")
+    if not is_module and not os.path.exists(program[0]):
+        raise ValueError(f"there is no file {program[0]}; for a module, use -m")
+    # What stands before our own `-m torch_dlpack_ext` is the interpreter's, such as -u or -X dev.
+    arguments = [*sys.orig_argv[1 : -len(sys.argv) - 1], *["-m"] * is_module, *program]
+    prefix = "torch_dlpack_ext-profile-"
+    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
+        variables = os.environ | {_VARIABLE: folder}
+        if "torch_dlpack_ext_autoload" not in sys.modules:
+            Path(folder, "sitecustomize.py").write_text(_SITECUSTOMIZE)
+            earlier = filter(None, [os.environ.get("PYTHONPATH")])
+            variables["PYTHONPATH"] = os.pathsep.join([folder, *earlier])
+        process = subprocess.Popen([sys.executable, *arguments], env=variables, close_fds=False)
+        with _passing_signals_to(process):
+            code = process.wait()
+        report = ProgramReport(folder, shlex.join(["python", *arguments]))
+        return code if code >= 0 else 128 - code, report
 
 
 def profile_from_environment() -> None:

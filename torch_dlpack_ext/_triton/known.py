@@ -14,7 +14,7 @@ import torch
 from _torch_dlpack_ext import library
 
 from .._operator.native import native
-from .plan import Planner
+from .plan import Planner, describe_kernel
 
 # The digest of the source text of all that we do in Triton's place. Read it before adding one.
 KNOWN = {
@@ -98,11 +98,11 @@ def launches() -> Launches | str:
         )
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    paths = (f"{_JIT}JITFunction", _COMPILED[:-1], "backends.nvidia.driver.CudaLauncher")
-    paths += ("runtime.autotuner.Config", "knobs.HookChain", "language.constexpr", "language.dtype")
+    paths = (f"{_JIT}JITFunction", "runtime.autotuner.Config", "knobs.HookChain")
+    paths += ("language.constexpr", "language.dtype")
     classes = (*(getattr(*_locate(path)) for path in paths), TensorDescriptor)
     planner = Planner([*map(_locate, _SKIPPED), (triton.knobs, "runtime")])
-    helpers = getattr(*_locate(f"{_JIT}mangle_type")), planner
+    helpers = getattr(*_locate(f"{_JIT}mangle_type")), describe_kernel, planner
     places = [*map(_locate, _REPLACED)]
     theirs = [getattr(*place) for place in places]
     *ours, find_obstacle = library.obtain().triton((*classes, *helpers), _call_in_python, *theirs)

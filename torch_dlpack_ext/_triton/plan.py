@@ -11,7 +11,8 @@ import torch
 
 Sees = enum.IntFlag("Sees", "VALUE ONE ALIGNMENT ANNOTATION")
 # Triton adds these to the options of every launch, from release to release.
-_OPTIONS = _, _MODE, _CASTS = "debug", "instrumentation_mode", "fpsan_homomorphic_casts"
+_MODE, _CASTS = "instrumentation_mode", "fpsan_homomorphic_casts"
+_RESERVED = ("grid", "warmup", "debug", _MODE, _CASTS)
 
 
 def _pointer(address: int) -> object:
@@ -31,6 +32,7 @@ _ALIKE = [
 
 
 class Plan(NamedTuple):
+    names: tuple[str, ...]
     positions: dict[str, int]
     sees: bytes
     defaults: tuple[object, ...]
@@ -39,10 +41,43 @@ class Plan(NamedTuple):
     """The attributes that must keep these values."""
     keyed: tuple[tuple[object, str], ...]
     """The attributes that are part of Triton's key."""
-    stream_of: object
     nests: bool
     """Whether the C launcher takes the kernel's arguments as one tuple, as from Triton 3.7."""
     missing: object = inspect.Parameter.empty
+
+
+class Memory(NamedTuple):
+    """What we keep under our key. The kernel itself stays in Triton's cache alone."""
+
+    their_key: str
+    launcher: object
+    is_bare: bool
+    """Whether we go past the launcher's Python half, which then has nothing to allocate."""
+    fixed: tuple[object, ...]
+    """The arguments of the launcher that stand between the function and the kernel's own."""
+
+
+def describe_kernel(kernels: dict[str, object], kernel: Any) -> Memory | None:
+    import triton
+    from triton.backends.nvidia import driver
+
+    keys = [key for key, each in [*kernels.items()] if each is kernel]
+    if len(keys) != 1 or type(kernel) is not triton.compiler.CompiledKernel:
+        return None
+    launcher, metadata, no_scratch = (
+        kernel._run,
+        (kernel.packed_metadata, None, None, None),
+        (None,) * 2,
+    )
+    if type(launcher) is not driver.CudaLauncher or (
+        launcher.global_scratch_size or launcher.profile_scratch_size
+    ):
+        return Memory(keys[0], launcher, False, metadata)
+    flags = launcher.launch_cooperative_grid, launcher.launch_pdl
+    if not hasattr(driver, "annotate_arguments"):
+        return Memory(keys[0], launcher, True, (*flags, *no_scratch, *metadata))
+    layout = launcher.arg_annotations, launcher.kernel_signature
+    return Memory(keys[0], launcher, True, (*flags, *metadata, *no_scratch, *layout))
 
 
 def _sees(binder: Any, count: int) -> list[int] | None:
@@ -71,24 +106,24 @@ def _plan(backend: object, binder: Any, unchanged: list[tuple[object, str, objec
     if type(backend) is not compiler.CUDABackend or type(active) is not driver.CudaDriver:
         return "Triton's backend is not NVIDIA's"
     *parameters, _ = inspect.signature(binder).parameters.values()
-    if any(p.kind != p.POSITIONAL_OR_KEYWORD or p.name in _OPTIONS for p in parameters):
+    if any(p.kind != p.POSITIONAL_OR_KEYWORD or p.name in _RESERVED for p in parameters):
         return "the kernel has a parameter with a star, or with the name of an option"
     if (sees := _sees(binder, len(parameters))) is None:
         return "Triton specialises the kernel in a way that we do not know"
     expected = [*unchanged, (triton.runtime.driver, "_active", active)]
     expected += [(active, "get_current_device", torch.cuda.current_device)]
-    expected += [(active, "get_current_stream", active.get_current_stream)]
+    expected += [(active, "get_current_stream", torch._C._cuda_getCurrentRawStream)]
     # A release has only some of these. An instrumented kernel may need more of its launcher.
     off = (knobs.runtime, "add_stages_inspection_hook", None), (knobs.compilation, _MODE, "")
     switches = (knobs.runtime, "debug"), (knobs.compilation, _CASTS)
     return Plan(
+        names=tuple(each.name for each in parameters),
         positions={each.name: at for at, each in enumerate(parameters)},
         sees=bytes(sees),
         defaults=tuple(each.default for each in parameters),
         knobs=knobs.runtime,
         expected=(*expected, *(each for each in off if hasattr(*each[:2]))),
         keyed=tuple(each for each in switches if hasattr(*each)),
-        stream_of=active.get_current_stream,
         nests=hasattr(driver, "annotate_arguments"),
     )
 

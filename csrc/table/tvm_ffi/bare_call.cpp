@@ -110,8 +110,8 @@ PyObject* try_tvm_ffi_call(PyObject* /*self*/, PyObject* args) {
   PyObject* function = nullptr;
   PyObject* arguments = nullptr;
   PyObject* on_declining = nullptr;
-  if (PyArg_ParseTuple(args, "O!O!O", TvmFfi::function_type, &function, &PyTuple_Type, &arguments,
-                       &on_declining) == 0) {
+  if (PyArg_ParseTuple(args, "OO!O!", &on_declining, TvmFfi::function_type, &function,
+                       &PyTuple_Type, &arguments) == 0) {
     return nullptr;
   }
   PyObject* result = try_call(function, arguments);

@@ -29,6 +29,9 @@ ROUTE = "_direct_route"
 Observer = Callable[[Any, list["Attachment"]], Callable[..., Any]]
 
 _attachments: dict[int, Attachment] = {}  # by the id of the overload, which each keeps alive
+# Other people's operators that undo() has taken off, and None for those that can have no route.
+_resting: dict[Any, Attachment | None] = {}
+_deletions: list[None] = []  # one for each time that we have heard of some, since the last search
 _newcomer_hooks: list[Callable[[Any], None]] = []
 _passed_over: list[Any] = []  # the overloads and packets that the hooks have seen
 _observers: list[Observer] = []  # at most one
@@ -106,7 +109,11 @@ def _call_by_name(name: str, as_packet: bool, /, *args: Any, **kwargs: Any) -> A
 
 def _forget_deleted() -> None:
     """Nobody may call a deleted operator again, which would be the other way to notice it."""
-    if _library().take_deletions():
+    _deletions.extend([None] * _library().take_deletions())
+    # The search goes through all operators, so with many of those it waits for more deletions.
+    if _deletions and 64 * len(_deletions) >= len(_attachments):
+        _deletions.clear()
+        _resting.clear()
         for attachment in all_attachments():
             if not attachment.route.is_alive():
                 attachment.detach()
@@ -154,11 +161,6 @@ class Attachment:
     def is_attached(self) -> bool:
         return attachment_of(self.overload) is self
 
-    def set_active(self, is_active: bool) -> None:
-        self.is_active = is_active
-        if not is_active and not _observers:
-            self.detach()
-
     def _announce(self, route: Route | None) -> None:
         _publish(self.overload)
         _publish(self.overload.overloadpacket)
@@ -190,10 +192,47 @@ def attach_to_foreign(operator: Any, is_active: bool) -> None:
     for overload in overloads_of(getattr(operator, "overloadpacket", operator)):
         if (attachment := attachment_of(overload)) is not None:
             attachment.is_active |= is_active
-        elif overload is not None:
+        elif overload is None:
+            continue
+        elif overload not in _resting:
+            _resting[overload] = None
             # This runs inside the user's call, which works without us.
             with contextlib.suppress(Exception):
                 Attachment(overload, is_active=is_active)
+                del _resting[overload]
+        elif (attachment := _resting[overload]) is not None:
+            attachment.is_active = is_active
+            _move([attachment], to_rest=False)
+
+
+def _move(attachments: list[Attachment], to_rest: bool) -> None:
+    """A resting attachment keeps its route, so that a `with` block around each step is cheap."""
+    for each in attachments:
+        if to_rest:
+            _resting[each.overload] = _attachments.pop(id(each.overload))
+        elif _resting.pop(each.overload) and each.route.is_alive():
+            _attachments[id(each.overload)] = each
+    overloads = [each.overload for each in attachments]
+    for operator in (*overloads, *{each.overloadpacket for each in overloads}):
+        _publish(operator)
+    _update_classes()
+
+
+def select_foreign(is_active: Callable[[str], bool]) -> None:
+    """Of the other people's operators that we have met, only those of these namespaces stay on."""
+    foreign = [
+        each for each in (*all_attachments(), *_resting.values()) if each and not each.is_ours
+    ]
+    is_active = functools.cache(is_active)
+    for each in foreign:
+        each.is_active = is_active(each.spec.name.partition("::")[0])
+    _move([each for each in foreign if each.is_active and not each.is_attached], to_rest=False)
+    _rest_the_inactive()
+
+
+def _rest_the_inactive() -> None:
+    if not _observers:
+        _move([each for each in all_attachments() if not each.is_active], to_rest=True)
 
 
 def meet_newcomer(operator: Any) -> None:
@@ -224,8 +263,7 @@ def set_observer(observer: Observer | None) -> None:
         if observer and _observers:
             raise RuntimeError("a profile is running already; end it first")
         _observers[:] = [observer] if observer else []
-        for attachment in all_attachments():
-            attachment.set_active(attachment.is_active)
+        _rest_the_inactive()
         for attachment in all_attachments():
             attachment.renew()
 
