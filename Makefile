@@ -12,13 +12,14 @@ NATIVE_SOURCES = $(shell find benchmarks csrc examples tests -name build -prune 
                    \( -name '*.cpp' -o -name '*.cu' -o -name '*.h' \) -print)
 FUZZ_RUNS ?= 10000000
 SOAK_SECONDS ?= 60
+TRITON ?= 3.5 3.6 3.7 3.8 3.9
 
 # The tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH):$(CURDIR)/.envs/nvcc/bin
 export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
 
-.PHONY: demo test neighbours cuda gpu matrix environments nvcc lint docs reference format bench opinfo views tvm-ffi mutants fuzz soak sanitize library
+.PHONY: demo test neighbours cuda gpu matrix environments nvcc lint docs reference format bench opinfo views tvm-ffi triton mutants fuzz soak sanitize library
 
 demo: library
 	$(BIN)/python examples/tvm_ffi_kernel/demo.py
@@ -95,6 +96,15 @@ views: library
 tvm-ffi: library
 	TVM_FFI_RELEASES=all $(PYTEST) tests/tvm_ffi_calls -k against_stock_torch
 	$(BIN)/python -m tools.tvm_ffi_tests
+
+# TRITON="3.6" picks releases. Each is installed beside the environment's own.
+triton: .envs/cuda/ready
+	$(CUDA_PYTHON) -m torch_dlpack_ext build > /dev/null
+	for release in $(TRITON); do \
+	  folder=$(CURDIR)/build/releases/triton-$$release; \
+	  test -d $$folder || $(CUDA_PYTHON) -m pip install -q --no-deps -t $$folder "triton==$$release.*"; \
+	  PYTHONPATH=$$folder TRITON_PROGRAMS=30 $(STANDIN) -m pytest -q -n2 tests/cuda/test_triton.py || exit; \
+	done
 
 mutants: .envs/cuda/ready
 	$(STANDIN) -m tools.mutants

@@ -12,8 +12,8 @@ from pathlib import Path
 from . import cxx
 
 SOURCES = sorted(cxx.ROOT.glob("tests/cuda_standin/*.cpp"))
-# The hardware's libraries, which torch opens by name.
-NAMES = ("libcuda.so.1", "libnvidia-ml.so.1")
+# The hardware's libraries, which torch opens by name, and which Triton links to.
+NAMES = ("libcuda.so.1", "libnvidia-ml.so.1", "libcuda.so")
 
 
 def is_active() -> bool:

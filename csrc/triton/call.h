@@ -70,6 +70,13 @@ inline PyObject* find(PyObject* dict, PyObject* key) {
   return value;
 }
 
+// The same as attribute(), but quicker for one that lies in the object's own dict.
+DLX_INLINE py::Ref field(PyObject* owner, PyObject* name) {
+  PyObject** dict = _PyObject_GetDictPtr(owner);
+  PyObject* value = dict != nullptr && *dict != nullptr ? find(*dict, name) : nullptr;
+  return value != nullptr ? py::Ref::share(value) : attribute(owner, name);
+}
+
 // A keyword that was read from JSON is not interned.
 inline bool is_same_name(PyObject* left, PyObject* right) {
   if (left == right || (PyUnicode_CHECK_INTERNED(left) && PyUnicode_CHECK_INTERNED(right))) {

@@ -5,6 +5,7 @@
 #include "call.h"
 
 #include <cstdint>
+#include <cstring>
 
 #include "../table/torch/torch_table.h"
 
@@ -71,11 +72,13 @@ class Key {
   static constexpr int kMostNested = 16;
 
   template <class... Values>
-  bool put(char tag, const Values&... values) {
-    bytes_.push_back(tag);
-    (bytes_.append(reinterpret_cast<const char*>(&values),
-                   reinterpret_cast<const char*>(&values + 1)),
-     ...);
+  DLX_INLINE bool put(char tag, const Values&... values) {
+    const size_t size = bytes_.size() + (1 + ... + sizeof(values));
+    if (DLX_UNLIKELY(size > bytes_.capacity())) bytes_.reserve(2 * size);
+    char* next = bytes_.end();
+    *next++ = tag;
+    ((std::memcpy(next, &values, sizeof(values)), next += sizeof(values)), ...);
+    bytes_.set_size(size);
     return true;
   }
 

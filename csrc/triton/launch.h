@@ -34,14 +34,15 @@ class Launch {
     // The key would find the usual obstacle too, but later.
     for (size_t at = 0; at < args_.size() + items(keywords_).size(); ++at) {
       PyObject* value = args_.data()[at];
-      if (is_tensor(value) && !(is_plain_tensor(value) && unwrap(value).is_cuda())) return kUnknown;
+      if (PyLong_CheckExact(value)) continue;
+      if (is_plain_tensor(value) ? !unwrap(value).is_cuda() : is_tensor(value)) return kUnknown;
     }
     // Guard "mode"
     if (is_watched()) return "a torch function mode or Dynamo is watching";
     device_ = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index();
     if (const char* obstacle = find_plan()) return obstacle;
     // Guard "hook before the run"
-    if (is_true(attribute(function_, NAME("pre_run_hooks")))) return "the kernel has a hook";
+    if (is_true(field(function_, NAME("pre_run_hooks")))) return "the kernel has a hook";
     for (PyObject* name : {NAME("launch_enter_hook"), NAME("launch_exit_hook")}) {
       // Guard "launch hook"
       if (has_calls(attribute(plan(kKnobs), name))) return "Triton has a hook for launches";
@@ -67,21 +68,21 @@ class Launch {
   py::Ref run() {
     const py::Ref memory = py::Ref::share(find(cache(kKeys), key_.get()));
     if (!memory) return {};
-    const auto recall = [&](Memory field) { return PyTuple_GET_ITEM(memory.get(), field); };
+    const auto recall = [&](Memory part) { return PyTuple_GET_ITEM(memory.get(), part); };
     py::Ref kernel = py::Ref::share(find(cache(kKernels), recall(kTheirKey)));
     // Guard "replaced kernel"
-    if (kernel && attribute(kernel.get(), NAME("_run")).get() != recall(kLauncher)) return {};
+    if (kernel && field(kernel.get(), NAME("_run")).get() != recall(kLauncher)) return {};
     if (!kernel) return {};
     py::Ref stream = py::checked(PyLong_FromVoidPtr(current_stream({kDLCUDA, device_})));
     py::Ref grid = py::Ref::share(grid_);
     const py::Ref bound = PyCallable_Check(grid_) != 0 ? ask_for_grid(grid) : py::Ref();
     pass_grid(grid.get());
     pass(std::move(stream));
-    pass(attribute(kernel.get(), NAME("function")));
+    pass(field(kernel.get(), NAME("function")));
     passed_.append(items(recall(kFixed)).begin(), items(recall(kFixed)).end());
     const bool is_bare = recall(kIsBare) == Py_True;
     pass_values(is_bare);
-    call(is_bare ? attribute(recall(kLauncher), NAME("launch")).get() : recall(kLauncher), passed_);
+    call(is_bare ? field(recall(kLauncher), NAME("launch")).get() : recall(kLauncher), passed_);
     return kernel;
   }
 
@@ -113,17 +114,17 @@ class Launch {
   };
 
   PyObject* cache(Cache which) const { return PyTuple_GET_ITEM(caches_.get(), which); }
-  PyObject* plan(Plan field) const { return PyTuple_GET_ITEM(plan_.get(), field); }
+  PyObject* plan(Plan part) const { return PyTuple_GET_ITEM(plan_.get(), part); }
   uint8_t sees(size_t at) const { return PyBytes_AS_STRING(plan(kSees))[at]; }
 
   static bool has_calls(const py::Ref& hook) {
     if (!op::has_type(hook.get(), known.hook_chain)) return hook.get() != Py_None;
-    return is_true(attribute(hook.get(), NAME("calls")));
+    return is_true(field(hook.get(), NAME("calls")));
   }
 
   const char* find_plan() {
     const py::Ref number = py::checked(PyLong_FromLong(device_));
-    const py::Ref by_device = attribute(function_, NAME("device_caches"));
+    const py::Ref by_device = field(function_, NAME("device_caches"));
     caches_ = py::Ref::share(find(by_device.get(), number.get()));
     if (!caches_) return "it is the kernel's first launch on this device";
     plan_ = py::Ref::share(find(cache(kKeys), known.make_plan));
@@ -135,9 +136,9 @@ class Launch {
   bool has_changed_global() const {
     const auto plain = [](PyObject* value) {
       const bool is_wrapped = op::has_type(value, known.constant);
-      return is_wrapped ? attribute(value, NAME("value")) : py::Ref::share(value);
+      return is_wrapped ? field(value, NAME("value")) : py::Ref::share(value);
     };
-    const py::Ref used = attribute(function_, NAME("used_global_vals"));
+    const py::Ref used = field(function_, NAME("used_global_vals"));
     PyObject* name = nullptr;
     PyObject* entry = nullptr;
     for (Py_ssize_t at = 0; PyDict_Next(used.get(), &at, &name, &entry) != 0;) {
@@ -191,7 +192,7 @@ class Launch {
       if (!key.add(values_[at], sees(at))) return kUnknown;
     }
     // Guard "debug switch of the kernel"
-    if (!key.add(attribute(function_, NAME("debug")).get())) return kUnknown;
+    if (!key.add(field(function_, NAME("debug")).get())) return kUnknown;
     for (PyObject* each : items(plan(kKeyed))) {
       // Guard "switch of Triton"
       if (!key.add(attribute(items(each)[0], items(each)[1]).get())) return kUnknown;
@@ -245,7 +246,8 @@ class Launch {
   void pass_values(bool is_bare) {
     for (size_t at = 0; is_bare && fits_plan_ && at < values_.size(); ++at) {
       void* address = nullptr;
-      if ((sees(at) & kAnnotation) == 0 && find_address(values_[at], device_, address)) {
+      if (PyLong_CheckExact(values_[at]) || (sees(at) & kAnnotation) != 0) continue;
+      if (find_address(values_[at], device_, address)) {
         owned_.push_back(py::checked(PyLong_FromVoidPtr(address)));
         values_[at] = owned_.back().get();
       }

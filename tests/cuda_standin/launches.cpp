@@ -114,7 +114,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
 }
 
 // A device reaches its own memory and shared memory. The answer is the address itself.
-CUresult cuPointerGetAttribute(void* /*answer*/, CUpointer_attribute, CUdeviceptr address) {
+CUresult cuPointerGetAttribute(void* answer, CUpointer_attribute, CUdeviceptr address) {
+  std::memcpy(answer, &address, sizeof(address));
   cudaPointerAttributes found;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   cudaPointerGetAttributes(&found, reinterpret_cast<void*>(address));
