@@ -9,3 +9,4 @@ target_include_directories(dlx INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}/csrc/inclu
 target_compile_features(dlx INTERFACE cxx_std_17)
 
 include(csrc/cmake/dlxNeighbours.cmake)
+target_compile_options(dlx INTERFACE ${_dlx_options})

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import fingerprint, scratch, store
+from . import failure, fingerprint, scratch, store
 from .settings import SOURCE_DIR
 
 if sys.platform == "win32":
@@ -87,7 +87,7 @@ def _unix_build() -> tuple[type, list[str]]:
     import setuptools
     from torch.utils import cpp_extension
 
-    compiler = os.environ.get("CXX", "").strip() or "c++"
+    compiler = failure.compiler()
     if shutil.which(shlex.split(compiler)[0]) is None:
         raise SystemExit(f"error: no C++ compiler: {compiler} was not found")
     # As torch chooses, not the one that built Python. Older setuptools compiles C++ with CC.

@@ -1,8 +1,13 @@
 """Why there is no library: the error, its diagnosis from a build's log, and its record on disk."""
 
+import importlib.util
 import json
+import os
 import re
+import shlex
+import shutil
 import sys
+import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 
@@ -101,13 +106,25 @@ def diagnose(log: Path, exit_code: int) -> UnavailableError:
     )
 
 
+def compiler() -> str:
+    return os.environ.get("CXX", "").strip() or "c++"
+
+
+def _has_tools() -> bool:
+    """Whether the compiler, Python's headers and setuptools are all there. MSVC hides itself."""
+    has_compiler = sys.platform == "win32" or shutil.which(shlex.split(compiler())[0])
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    return bool(has_compiler and has_headers and importlib.util.find_spec("setuptools"))
+
+
 def record_beside(log: Path) -> Path:
     return log.with_suffix(".failed")
 
 
 def record(error: UnavailableError, log: Path) -> None:
     """Without the log's path, which changes when a wheel is installed."""
-    record_beside(log).write_text(json.dumps([error.cause, error.remedy]), encoding="utf-8")
+    text = json.dumps([error.cause, error.remedy, _has_tools()])
+    record_beside(log).write_text(text, encoding="utf-8")
 
 
 def recorded(log: Path) -> UnavailableError | None:
@@ -116,7 +133,9 @@ def recorded(log: Path) -> UnavailableError | None:
     try:
         if not trust.has_trusted_owner(path, path.lstat()):
             return None
-        cause, remedy = json.loads(path.read_bytes())
+        cause, remedy, had_tools = json.loads(path.read_bytes())
+        if not had_tools and _has_tools():  # the user has installed what was missing
+            return None
     except (OSError, ValueError, TypeError):
         return None
     error = UnavailableError(str(cause), str(remedy))

@@ -210,4 +210,5 @@ class Loader:
             if failure is None or self._has_reported_failure or settings.is_set("DISABLE"):
                 return
             self._has_reported_failure = True
-        warnings.warn(str(failure), RuntimeWarning, stacklevel=stacklevel + 1)
+        message = f"{failure} Until then, nothing is sped up, and its operators are slow."
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)

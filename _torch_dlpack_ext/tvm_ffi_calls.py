@@ -147,7 +147,7 @@ def introduce(tvm_ffi: Any, native: Native, torch: Any) -> str | None:
     return None
 
 
-def take_calls(cls: type, native: Native, is_wanted: bool) -> None:
+def take_calls(cls: type[object], native: Native, is_wanted: bool) -> None:
     """Of a class and its subclasses. One with a __call__ of its own keeps that."""
     native.take_tvm_ffi_calls(cls, is_wanted)
     for subclass in cls.__subclasses__():

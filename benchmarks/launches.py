@@ -63,7 +63,7 @@ def run() -> dict[str, list[Row]]:
 
 
 def library_calls() -> dict[str, tuple[Callable[[], Any], float]]:
-    """One forward each, as their users call them, with its floor. None needs a kernel of torch's."""
+    """One forward each, as users call them, with its floor. None needs a kernel of torch's."""
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule as delta_rule
     from liger_kernel.transformers import functional as liger
     from sageattention import sageattn

@@ -36,7 +36,7 @@ def pytest_runtest_setup(item):
 
 def pytest_sessionstart():
     state = torch_dlpack_ext.status()
-    if not state.active:
+    if not state.active and "TORCH_DLPACK_EXT_DISABLE" not in os.environ:
         pytest.exit(f"our table is not attached: {state.reason}; {state.remedy}", 1)
 
 

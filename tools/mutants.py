@@ -27,7 +27,7 @@ def plant_switches(copy: Path) -> dict[str, str]:
     for name in _COPIED:
         shutil.copytree(ROOT / name, copy / name)
     shutil.copy(ROOT / "pyproject.toml", copy)
-    conditions = {}
+    conditions: dict[str, str] = {}
     for folder, tests in _TESTS.items():
         for source in sorted(copy.glob(f"csrc/{folder}/**/*.*")):
             text = source.read_text()

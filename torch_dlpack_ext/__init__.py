@@ -1,11 +1,28 @@
-"""A DLPack exchange table for torch.Tensor: install it, and tvm-ffi, NumPy and JAX take torch's
-tensors faster and more safely, with no change to any code.
+"""Cheaper kernel calls from PyTorch.
+
+With nothing but the install, tvm-ffi's calls and `from_dlpack` in NumPy and JAX take torch's
+tensors faster and more safely. `accelerate` and `custom_op` speed up Triton launches and operators.
 """
 
 import importlib.metadata as _metadata
 import sys as _sys
 import typing as _typing
 import warnings as _warnings
+
+from _torch_dlpack_ext import kit as _kit
+
+
+def _is_command_line() -> bool:
+    """Whether this import is `python -m torch_dlpack_ext`, whose commands decide about building."""
+    if _sys.argv[:1] != ["-m"] or len(_sys.orig_argv) <= len(_sys.argv):
+        return False
+    module = _sys.orig_argv[-len(_sys.argv)]
+    return module == __name__ or (module.startswith("-") and module.endswith(f"m{__name__}"))
+
+
+# These two need no torch.
+if _is_command_line() and _sys.argv[1:] in (["includes"], ["cmakedir"]):
+    _sys.exit(_kit.run_command(_sys.argv[1]))
 
 import torch as _torch
 
@@ -112,20 +129,7 @@ def get_include() -> str:
     Importing this package may compile its library. To ask without that, run
     `python -m torch_dlpack_ext includes` or `cmakedir`.
     """
-    folder = _settings.SOURCE_DIR / "include"
-    if not folder.is_dir():
-        raise FileNotFoundError(
-            f"the kit's headers are not in {folder}; install torch_dlpack_ext again, with pip"
-        )
-    return str(folder)
-
-
-def _is_command_line() -> bool:
-    """Whether this import is `python -m torch_dlpack_ext`, whose commands decide about building."""
-    if _sys.argv[:1] != ["-m"] or len(_sys.orig_argv) <= len(_sys.argv):
-        return False
-    module = _sys.orig_argv[-len(_sys.argv)]
-    return module == __name__ or (module.startswith("-") and module.endswith(f"m{__name__}"))
+    return str(_kit.include_dir())
 
 
 if not _is_command_line():

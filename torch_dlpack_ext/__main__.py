@@ -4,17 +4,15 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import shlex
 import sys
-import sysconfig
 from pathlib import Path
 
 import torch
 
-from _torch_dlpack_ext import library, tables
+from _torch_dlpack_ext import kit, library, tables
 from _torch_dlpack_ext.failure import UnavailableError
 
-from . import get_include, profile, status
+from . import profile, status
 from ._accelerate import accelerate_from_environment
 from ._operator import self_test
 from ._profile.workers import profile_program
@@ -77,18 +75,8 @@ def _build(_: argparse.Namespace) -> int:
     return 0
 
 
-def _includes(_: argparse.Namespace) -> int:
-    folders = [get_include(), sysconfig.get_path("include")]
-    # Conda moves torch's headers to the prefix.
-    roots = [Path(torch.__file__).parent, Path(sys.base_prefix), Path(sys.base_prefix, "Library")]
-    folders += [str(r / "include") for r in roots if (r / "include/ATen/dlpack.h").exists()][:1]
-    print(shlex.join(f"-I{folder}" for folder in folders))
-    return 0
-
-
-def _cmake_dir(_: argparse.Namespace) -> int:
-    print(Path(get_include()).with_name("cmake"))
-    return 0
+def _kit_path(arguments: argparse.Namespace) -> int:
+    return kit.run_command(arguments.command)
 
 
 def _check(arguments: argparse.Namespace) -> int:
@@ -133,12 +121,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m torch_dlpack_ext")
     parser.set_defaults(run=_status)
     parser.add_argument("--json", action="store_true", help="print JSON")
-    commands = parser.add_subparsers(metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, run, summary in (
         ("status", _status, "say which table is active and why (the default); exit 0 if ours"),
         ("build", _build, "build the library now unless it is ready, and print its path"),
-        ("includes", _includes, "print the -I flags for the C++ kit"),
-        ("cmakedir", _cmake_dir, "print the folder of the kit's CMake package"),
+        ("includes", _kit_path, "print the -I flags for the C++ kit"),
+        ("cmakedir", _kit_path, "print the folder of the kit's CMake package"),
         ("check", _check, "check an exchange table against the DLPack specification"),
         ("profile", _profile, "run a program, and show what its calls of kernels cost"),
     ):

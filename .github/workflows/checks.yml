@@ -97,4 +97,13 @@ jobs:
           python -m pip install -v --editable .
           python -m torch_dlpack_ext status
       - run: python -m torch_dlpack_ext check
+      - name: Compile and call a typed kernel, in C++17
+        if: matrix.tests == 'tests/conversions'
+        run: |
+          cmake -S examples/typed -B build/typed -GNinja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(which python)"
+          cmake --build build/typed
+          cd build/typed
+          python -c "import torch, rmsnorm; assert rmsnorm.rmsnorm(torch.full((2,), 3.0), torch.ones(2), 0).tolist() == [1, 1]"
+        env:
+          CXX: ${{ runner.os == 'Windows' && 'cl' || 'c++' }}
       - run: python -m pytest -q -rs -n auto -m "not once" ${{ matrix.tests }}

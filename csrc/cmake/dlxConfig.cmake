@@ -26,3 +26,4 @@ endif()
 target_compile_features(dlx::dlx INTERFACE cxx_std_17)
 
 include("${CMAKE_CURRENT_LIST_DIR}/dlxNeighbours.cmake")
+target_compile_options(dlx::dlx INTERFACE ${_dlx_options})

@@ -240,6 +240,17 @@ def test_nothing_is_held_after_a_call(ops):
     assert storage.expired()
 
 
+def test_a_result_that_is_not_aligned_is_refused():
+    memory = bytearray(64)
+    aligned, shifted = (
+        tvm_ffi.from_dlpack(torch.frombuffer(memory, dtype=torch.complex128, count=2, offset=at))
+        for at in (0, 8)
+    )
+    assert call_in_cpp(lambda *_: aligned, X.to(torch.complex128)).tolist() == [0, 0]
+    with pytest.raises(CppError, match="not aligned to the 16 bytes of complex128"):
+        call_in_cpp(lambda *_: shifted, X)
+
+
 def test_a_call_gives_torchs_allocator_and_takes_a_result():
     allocating = tvm_ffi.load_module(str(kernels_path())).ones
     with torch.profiler.profile() as seen:

@@ -140,7 +140,7 @@ def test_another_users_files_in_a_shared_cache_are_no_obstacle(installation):
     report = installation.report(prefix=other)
     assert (report["warnings"], Path(report["library"]).stat().st_uid) == ([], 54321)
     assert theirs == {path: path.read_bytes() for path in theirs}
-    assert_goes_on(installation.report(), "there is no C++ compiler")
+    assert_goes_on(installation.report(CXX="/nonexistent"), "there is no C++ compiler")
 
 
 def test_a_truncated_library_is_reported_or_built_again(installation):
@@ -191,12 +191,21 @@ def test_a_compiler_that_was_killed_does_not_cost_the_operators(installation):
     assert installation.compilations == 1
 
 
-def test_no_compiler_and_no_repeat_until_asked(installation):
-    first = installation.report(CXX="", PATH="/nonexistent")
+def test_a_missing_compiler_is_remembered_until_there_is_one(installation):
+    first, again = (installation.report(CXX="", PATH="/nonexistent") for _ in range(2))
     assert_goes_on(first, "there is no C++ compiler", "g++", str(log_of(installation)))
+    assert (again["warnings"], again["stderr"]) == (first["warnings"], "")
+    mended = installation.report()
+    assert (mended["active"], mended["warnings"], installation.compilations) == (True, [], 1)
+
+
+def test_a_failed_build_is_not_repeated_until_asked(installation):
+    installation.use_compiler("echo 'error: out of cheese' >&2; exit 1")
+    first = installation.report()
+    assert_goes_on(first, "out of cheese", str(log_of(installation)))
+    installation.use_compiler()
     again = installation.report()
     assert (again["warnings"], again["stderr"]) == (first["warnings"], "")
-    assert installation.compilations == 0
     built = installation.command("build", TORCH_DLPACK_EXT_NO_BUILD=1, check=True)
     assert installation.report()["library"] == built.stdout.strip()
 

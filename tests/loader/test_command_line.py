@@ -51,7 +51,8 @@ def test_a_failed_build_is_reported_by_both_commands(installation):
 
 @pytest.mark.once
 @pytest.mark.parametrize(("command", "folder"), [("includes", "include"), ("cmakedir", "cmake")])
-def test_asking_for_the_kit_builds_nothing(installation, command, folder):
-    result = installation.command(command)
+@pytest.mark.parametrize("options", [[], ["-S"]], ids=["with torch", "without"])
+def test_asking_for_the_kit_builds_nothing(installation, command, folder, options):
+    result = installation.python(*options, "-m", "torch_dlpack_ext", command)
     assert str(installation.sources / "csrc" / folder) in result.stdout
     assert (result.stderr, installation.cache.exists()) == ("", False)

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 import torch
 
-from support.operator_programs import CONTEXTS, Definition, is_available, observe
+from support.operator_programs import CONTEXTS, Definition, Described, is_available, observe
 from support.operators import FORMS, route_of, through_dispatcher
 from torch_dlpack_ext import accelerate, custom_op
 
@@ -30,6 +30,23 @@ def draw_call(definition, state, *seed):
     return form, *definition.draw_arguments(random)
 
 
+def values_of(seen):
+    """An observation without what gradients change: versions, requires_grad and grad_fn."""
+    if isinstance(seen, Described):
+        return seen.kind, seen.is_negated, seen.content
+    if isinstance(seen, dict):
+        return {key: values_of(each) for key, each in seen.items()}
+    return [*map(values_of, seen)] if isinstance(seen, list | tuple) else seen
+
+
+def assert_same_values(seen, torchs, context):
+    """Where we keep a gradient that torch drops, we may refuse, but never compute otherwise."""
+    if ("raised", RuntimeError) not in (seen["result"], torchs["result"]):
+        shows_gradients = context in ("backward", "make_fx", "profiler")
+        parts = ["after"] if shows_gradients else ["after", "kernel", "result"]
+        assert [values_of(seen[it]) for it in parts] == [values_of(torchs[it]) for it in parts]
+
+
 @contexts
 def test_a_call_is_what_torchs_would_be(context):
     state, succeeded, routes = types.SimpleNamespace(), 0, collections.Counter()
@@ -46,11 +63,13 @@ def test_a_call_is_what_torchs_would_be(context):
             routes[route_of(ours, *args, **kwargs)] += 1
             seen = observe(ours, FORMS[form](ours), state, context, args, kwargs)
             # From 2.14, only torch's packet always checks results and tells the profiler.
-            reference = (
-                (ours, through_dispatcher(ours)) if departs else (stock, FORMS["packet"](stock))
-            )
             _, args, kwargs = draw_call(definition, state, context, number, call)
-            expected = observe(*reference, state, context, args, kwargs)
+            expected = observe(stock, FORMS["packet"](stock), state, context, args, kwargs)
+            if departs:
+                assert_same_values(seen, expected, context)
+                # For the gradients, test_in_place.py has torch's own operators as the reference.
+                _, args, kwargs = draw_call(definition, state, context, number, call)
+                expected = observe(ours, through_dispatcher(ours), state, context, args, kwargs)
             is_traced_string = state.fault == "string" and context == "make_fx"
             if is_traced_string and expected["result"] == ("raised", AssertionError):
                 # Torch 2.14 lets the bad result through, and the tracer then trips over it.

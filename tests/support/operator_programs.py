@@ -141,6 +141,15 @@ def add_autocast_rule(operator):
     operator._lib.impl(operator._name, rule, "AutocastCPU")
 
 
+class Described(typing.NamedTuple):
+    kind: str
+    is_negated: bool
+    version: int | None
+    requires_grad: bool
+    grad_fn: object
+    content: object
+
+
 def describe(value):
     if isinstance(value, torch.Generator):
         return "Generator", value.initial_seed()
@@ -150,7 +159,8 @@ def describe(value):
         version = None if value.is_inference() else value._version
         grad_fn = name_of(value.grad_fn)
         content = None if value.is_meta else value.detach().cpu().tolist()
-        return type(value).__name__, value.is_neg(), version, value.requires_grad, grad_fn, content
+        kind = type(value).__name__
+        return Described(kind, value.is_neg(), version, value.requires_grad, grad_fn, content)
 
 
 @dataclasses.dataclass

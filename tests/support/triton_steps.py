@@ -167,7 +167,7 @@ def make_pairs():
         "debug option": (plain, takes(debug=True)),
         "debug switch of the kernel": changed("takes", "debug", lambda _: True),
         "switch of Triton": changed(knobs.runtime, "debug", lambda _: True),
-        "equal global": changed(triton_kernels, "SCALE", lambda _: 2, scale("scale")),
+        "equal global": changed(triton_kernels, "SCALE", lambda _: tl.constexpr(2), scale("scale")),
         "scratch memory": (plain, with_scratch),
         "constant object, a descriptor": tuple(
             lambda k, each=each: k.described[1,](each) for each in tiles

@@ -164,14 +164,12 @@ def test_an_extensions_object_on_the_source_is_kept():
 
 
 def test_a_round_trip_of_foreign_memory_works_during_shutdown():
-    run_python("""
+    result = run_python("""
         import os, numpy as np, torch, torch_dlpack_ext as ours
         class Late:
-            def __del__(self, exit=os._exit, trip=ours.from_dlpack):
-                try:
-                    exit(0 if trip(self.tensor).tolist() == [1, 1] else 1)
-                finally:
-                    exit(2)
+            def __del__(self, write=os.write, trip=ours.from_dlpack):
+                write(1, b"%a" % trip(self.tensor).tolist())
         late = Late()
         late.tensor = torch.from_numpy(np.ones(2))
     """)
+    assert result.stdout == "[1.0, 1.0]"

@@ -42,7 +42,7 @@ def _rows_in(memory: Any) -> Iterator[Any]:
 
 
 def _rows_of_file(path: str | None) -> Iterator[Any]:
-    """The file doubles whenever it is full. It is not kept open, since a daemon closes all files."""
+    """The file doubles whenever it is full. It is not kept open: a daemon closes all files."""
     start, size = 0, mmap.ALLOCATIONGRANULARITY
     while True:
         memory: Any = bytearray(size)

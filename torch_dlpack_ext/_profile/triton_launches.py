@@ -1,4 +1,4 @@
-"""Counts Triton's launches. The time in its C launcher, with the driver's, counts as the kernel's."""
+"""Counts Triton's launches. The time in its C launcher and the driver counts as the kernel's."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class TritonLaunches:
         return unless_frames_are_hooked(functools.partial(self._observe, launches, run), run)
 
     def _add_clock(self, kernel: Any) -> None:
-        launcher = getattr(kernel, "_run", None)
+        launcher: Any = getattr(kernel, "_run", None)
         if hasattr(launcher, "launch") and not hasattr(launcher, "has_clock"):
             self._undo.callback(vars(launcher).update, launch=launcher.launch)
             self._undo.callback(delattr, launcher, "has_clock")

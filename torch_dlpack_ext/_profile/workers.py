@@ -19,7 +19,7 @@ from .report import Report
 
 # Names the folder for the ledgers. _torch_dlpack_ext/hook.py imports this package where it is set.
 _VARIABLE = "TORCH_DLPACK_EXT_PROFILE_FOLDER"
-# Where `import torch` does not load us, each Python runs this first, and then any file that it hides.
+# Where `import torch` does not load us, each Python runs this, and then any file that it hides.
 _SITECUSTOMIZE = """
 import contextlib, os, sys
 from _torch_dlpack_ext.arrival import Arrival
@@ -60,6 +60,8 @@ def _passing_signals_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
         command = [sys.executable, "-ISc", "input()"]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
+    witness = start_witness()
+
     def pass_on(number: int, _: object) -> None:
         nonlocal witness
         try:
@@ -68,7 +70,6 @@ def _passing_signals_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
         except subprocess.TimeoutExpired:
             program.send_signal(number)
 
-    witness = start_witness()
     for number in signal.Signals:
         is_ignored = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
         if number.name in ("SIGINT", "SIGTERM", "SIGHUP") and not is_ignored:

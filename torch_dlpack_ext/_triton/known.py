@@ -98,8 +98,8 @@ def launches() -> Launches | str:
         )
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    paths = (f"{_JIT}JITFunction", "runtime.autotuner.Config", "knobs.HookChain")
-    paths += ("language.constexpr", "language.dtype")
+    paths = [f"{_JIT}JITFunction", "runtime.autotuner.Config", "knobs.HookChain"]
+    paths += ["language.constexpr", "language.dtype"]
     classes = (*(getattr(*_locate(path)) for path in paths), TensorDescriptor)
     planner = Planner([*map(_locate, _SKIPPED), (triton.knobs, "runtime")])
     helpers = getattr(*_locate(f"{_JIT}mangle_type")), describe_kernel, planner
