@@ -13,26 +13,30 @@ validation:
   anchors: warn
 nav:
   - README.md
-  - docs/concepts.md
-  - docs/tutorial.md
-  - docs/tutorial-cpp.md
-  - docs/library.md
-  - docs/how-to.md
-  - docs/accelerate.md
-  - docs/operators.md
-  - docs/gradients.md
-  - docs/shapes.md
-  - docs/compilers.md
-  - docs/kit.md
-  - docs/table.md
-  - docs/differences.md
-  - docs/checker.md
-  - docs/install.md
-  - docs/troubleshooting.md
-  - docs/reference.md
-  - docs/support.md
-  - docs/benchmarks.md
-  - CONTRIBUTING.md
-  - docs/architecture.md
-  - docs/releasing.md
-  - CHANGELOG.md
+  - Getting started:
+      - docs/install.md
+      - docs/tutorial.md
+      - docs/concepts.md
+  - Faster calls:
+      - docs/table.md
+      - docs/accelerate.md
+      - docs/triton.md
+  - Your own operators:
+      - docs/operators.md
+      - docs/gradients.md
+      - docs/shapes.md
+      - docs/compilers.md
+  - Kernels in C++:
+      - docs/tutorial-cpp.md
+      - docs/kit.md
+      - docs/library.md
+  - Reference:
+      - docs/reference.md
+      - docs/checker.md
+      - docs/support.md
+      - docs/benchmarks.md
+      - CHANGELOG.md
+  - Development:
+      - CONTRIBUTING.md
+      - docs/architecture.md
+      - docs/releasing.md

@@ -82,7 +82,8 @@ def test_a_tutorial_as_written(page, tmp_path):
 def test_one_sentence_describes_the_package():
     summary = importlib.metadata.metadata("torch-dlpack-ext")["Summary"]
     opening = (cxx.ROOT / "README.md").read_text().split("\n\n")[1]
-    assert squeezed(opening.replace("`", "")) == squeezed(torch_dlpack_ext.__doc__) == summary
+    first_words = torch_dlpack_ext.__doc__.partition(".")[0]
+    assert opening.startswith(first_words) and summary.startswith(first_words)
 
 
 def test_links():

@@ -187,5 +187,5 @@ def test_only_the_listed_differences():
 
 
 def test_the_manual_has_the_same_list():
-    page = (cxx.ROOT / "docs/differences.md").read_text()
+    page = (cxx.ROOT / "docs/table.md").read_text()
     assert set(re.findall(r"^\| \*\*(.*?)\*\*", page, re.M)) == {*INTENDED, *DIFFERENT}
