@@ -13,6 +13,9 @@ NATIVE_SOURCES = $(shell find benchmarks csrc examples tests -name build -prune 
 FUZZ_RUNS ?= 10000000
 SOAK_SECONDS ?= 60
 TRITON ?= 3.5 3.6 3.7 3.8 3.9
+# PyPI's torch for Linux is a CUDA build of gigabytes. With uv on the path and UV_TORCH_BACKEND=cpu,
+# every environment but .envs/cuda gets PyTorch's own CPU build.
+CPU_TORCH = $(if $(UV_TORCH_BACKEND),uv pip install --quiet --python $(1) $$(grep '^torch==' $(2)))
 
 # The tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
@@ -124,6 +127,7 @@ library: .venv/ready
 
 .venv/ready: pyproject.toml $(wildcard requirements/*.txt)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(call CPU_TORCH,$(BIN)/python,requirements/dev.txt)
 	$(BIN)/python -m pip install --quiet -r requirements/dev.txt
 	TORCH_DLPACK_EXT_NO_BUILD=1 $(BIN)/python -m pip install --quiet --no-deps --editable .
 	touch $@
@@ -136,6 +140,7 @@ library: .venv/ready
 
 .envs/neighbours/ready: pyproject.toml requirements/neighbours.txt
 	test -x $(NEIGHBOURS_PYTHON) || $(PYTHON) -m venv .envs/neighbours
+	$(call CPU_TORCH,$(NEIGHBOURS_PYTHON),requirements/neighbours.txt)
 	$(NEIGHBOURS_PYTHON) -m pip install --quiet -r requirements/neighbours.txt
 	TORCH_DLPACK_EXT_NO_BUILD=1 $(NEIGHBOURS_PYTHON) -m pip install --quiet --no-deps --editable .
 	touch $@

@@ -27,5 +27,6 @@ frozen: .envs/frozen/ready
 
 .envs/frozen/ready: requirements/frozen.txt
 	test -x $(FROZEN_PYTHON) || $(PYTHON) -m venv .envs/frozen
+	$(call CPU_TORCH,$(FROZEN_PYTHON),$<)
 	$(FROZEN_PYTHON) -m pip install --quiet -r $<
 	touch $@

@@ -12,6 +12,11 @@ concurrency:
   group: checks-${{ github.ref }}
   cancel-in-progress: true
 
+env:
+  PYTHON: python
+  # A runner's disk holds only one CUDA build of torch, which is the stand-in's.
+  UV_TORCH_BACKEND: cpu
+
 # GitHub sets CI, so a test that lacks a tool fails, where otherwise it skips.
 jobs:
   make:
@@ -47,6 +52,7 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Install the compilers
         run: sudo apt-get update && sudo apt-get install -y g++ clang libclang-rt-dev doctest-dev doxygen
+      - run: python -m pip install uv
       - run: make ${{ matrix.targets }}
 
   from-linux:
@@ -68,6 +74,7 @@ jobs:
         run: >
           apt-get update && apt-get install -y --no-install-recommends
           wine wine64 g++-mingw-w64-x86-64-posix clang clang-19 lld-19 llvm-19
+      - run: python -m pip install uv
       - run: make ${{ matrix.target }}
 
   # Each test starts an interpreter here, so the folders are spread over jobs.
