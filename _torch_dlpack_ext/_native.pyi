@@ -79,7 +79,7 @@ class Native(Protocol):
     def operators(self, torch_names: Any, /) -> Any:
         """torch_dlpack_ext/_operator/native_types.pyi has both types."""
     def triton(
-        self, known: tuple[object, ...], call_in_python: object, /, *theirs: object
+        self, known: tuple[object, ...], members: dict[str, Any], /, *theirs: object
     ) -> tuple[Any, Any, Any, Any]:
         """Ours for each of Triton's three methods, and Launches.find_obstacle."""
     def watch_for_tvm_ffi(self, notify: Callable[[], bool], /) -> None: ...

@@ -188,7 +188,7 @@ class Loader:
     def why_not_tvm_ffi(self) -> str | None:
         """None while we make its bare calls, or will once the program imports it."""
         if self.usable is None or not self._wants_tvm_ffi:
-            return "they need our table and the native methods, and those are not both attached"
+            return "our table and the native methods are not both attached"
         self.knows_tvm_ffi()
         return self._tvm_ffi_problem or None
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -39,6 +40,10 @@ def _status(arguments: argparse.Namespace) -> int:
     if library.loaded is not None:
         self_test.verdict()
         accelerate_from_environment()
+        # Only an imported one can be judged.
+        for name in ["tvm_ffi"] * status().active + ["triton"] * ("triton" in status().accelerated):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
     state, stream_matches = status(), _gpu_stream_matches()
     if arguments.json:
         extras = {

@@ -71,6 +71,8 @@ inline py::Ref configure(PyObject* tuner, RunCall& call) {
                              ? find_tuned_config(tuner, call)
                              : py::checked(PySequence_GetItem(configs.get(), 0));
   if (!config || !op::has_type(config.get(), known.config)) return {};
+  // Guard "changed configurations"
+  if (_PyType_Lookup(Py_TYPE(config.get()), NAME("all_kwargs")) != known.all_kwargs) return {};
   // Guard "hook of a tuned configuration"
   if (attribute(config.get(), NAME("pre_hook")).get() != Py_None) return {};
   py::Ref keywords = py::checked(PyDict_Copy(attribute(config.get(), NAME("kwargs")).get()));

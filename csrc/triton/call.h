@@ -118,8 +118,8 @@ struct RunCall {
 
 // Set once by triton_module(), in the order of _triton/known.py, and never freed.
 struct Triton {
-  PyObject *function, *config, *hook_chain, *constant, *dtype, *descriptor;
-  PyObject *describe_type, *describe_kernel, *make_plan;
+  PyObject *base, *function, *config, *hook_chain, *constant, *dtype, *descriptor;
+  PyObject *all_kwargs, *describe_type, *describe_kernel, *make_plan;
 };
 inline Triton known;
 

@@ -70,9 +70,13 @@ class Launch {
     if (!memory) return {};
     const auto recall = [&](Memory part) { return PyTuple_GET_ITEM(memory.get(), part); };
     py::Ref kernel = py::Ref::share(find(cache(kKernels), recall(kTheirKey)));
-    // Guard "replaced kernel"
-    if (kernel && field(kernel.get(), NAME("_run")).get() != recall(kLauncher)) return {};
     if (!kernel) return {};
+    // Guard "replaced kernel"
+    if (field(kernel.get(), NAME("_run")).get() != recall(kLauncher)) return {};
+    // Guard "changed metadata"
+    if (field(kernel.get(), NAME("packed_metadata")).get() != recall(kMetadata)) return {};
+    // Guard "unloaded kernel"
+    if (field(kernel.get(), NAME("module")).get() == Py_None) return {};
     py::Ref stream = py::checked(PyLong_FromVoidPtr(current_stream({kDLCUDA, device_})));
     py::Ref grid = py::Ref::share(grid_);
     const py::Ref bound = PyCallable_Check(grid_) != 0 ? ask_for_grid(grid) : py::Ref();
@@ -100,7 +104,7 @@ class Launch {
   // The first two items of a function's entry in `device_caches`.
   enum Cache : uint8_t { kKernels, kKeys };
   // As Memory and Plan in _triton/plan.py.
-  enum Memory : uint8_t { kTheirKey, kLauncher, kIsBare, kFixed };
+  enum Memory : uint8_t { kTheirKey, kLauncher, kMetadata, kIsBare, kFixed };
   enum Plan : uint8_t {
     kNames,
     kPositions,
@@ -127,6 +131,11 @@ class Launch {
     const py::Ref by_device = field(function_, NAME("device_caches"));
     caches_ = py::Ref::share(find(by_device.get(), number.get()));
     if (!caches_) return "it is the kernel's first launch on this device";
+    // Guard "cache of another class"
+    if (!PyTuple_CheckExact(caches_.get()) || PyTuple_GET_SIZE(caches_.get()) <= kKeys ||
+        !PyDict_CheckExact(cache(kKernels)) || !PyDict_CheckExact(cache(kKeys))) {
+      return "the kernel's caches are not Triton's own";
+    }
     plan_ = py::Ref::share(find(cache(kKeys), known.make_plan));
     if (!plan_) plan_ = call(known.make_plan, {caches_.get()});
     return PyTuple_Check(plan_.get()) ? nullptr : PyUnicode_AsUTF8(plan_.get());

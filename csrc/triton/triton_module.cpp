@@ -14,11 +14,12 @@ namespace {
 using binding::MethodCall;
 using binding::NativeMethod;
 
-py::Ref leave_to_triton(const MethodCall& call) {
-  return calling([&] {
-    return PyObject_Vectorcall(call.method.original, call.args, call.flagged_count, call.keywords);
-  });
+py::Ref leave_to(PyObject* method, const MethodCall& call) {
+  return calling(
+      [&] { return PyObject_Vectorcall(method, call.args, call.flagged_count, call.keywords); });
 }
+
+py::Ref leave_to_triton(const MethodCall& call) { return leave_to(call.method.original, call); }
 
 // Whatever goes wrong before anything has run, Triton's own launch finds the words for it.
 template <class Result, class Body>
@@ -125,8 +126,11 @@ struct WithGrid {
 };
 
 py::Ref with_grid(const MethodCall& call) {
-  if (call.count() != 2 || call.keywords != nullptr || op::is_frame_evaluation_hooked()) {
-    return leave_to_triton(call);
+  // Ours hides that of the base class, which a program may replace.
+  const py::Ref theirs = attribute(known.base, NAME("__getitem__"));
+  if (call.count() != 2 || call.keywords != nullptr || theirs.get() != call.method.original ||
+      op::is_frame_evaluation_hooked()) {
+    return leave_to(theirs.get(), call);
   }
   py::Ref self = py::checked(PyType_GenericAlloc(WithGrid::type, 0));
   WithGrid::of(self.get()).vectorcall = WithGrid::call;
@@ -135,7 +139,7 @@ py::Ref with_grid(const MethodCall& call) {
   return self;
 }
 
-void make_type_with_grid(PyObject* call_in_python) {
+void make_type_with_grid(PyObject* in_python) {
   static PyMemberDef members[] = {
       {"kernel", T_OBJECT_EX, offsetof(WithGrid, kernel), READONLY, nullptr},
       {"grid", T_OBJECT_EX, offsetof(WithGrid, grid), READONLY, nullptr},
@@ -151,10 +155,8 @@ void make_type_with_grid(PyObject* call_in_python) {
                          Py_TPFLAGS_DISALLOW_INSTANTIATION;
   PyType_Spec spec{"torch_dlpack_ext.KernelWithGrid", sizeof(WithGrid), 0, flags, slots};
   WithGrid::type = reinterpret_cast<PyTypeObject*>(py::checked(PyType_FromSpec(&spec)).release());
-  // Not as an attribute, which would replace the slot too.
-  if (PyDict_SetItemString(WithGrid::type->tp_dict, "__call__", call_in_python) != 0) {
-    throw py::PythonError();
-  }
+  // Not as attributes, since `__call__` would replace the slot too.
+  if (PyDict_Update(WithGrid::type->tp_dict, in_python) != 0) throw py::PythonError();
   PyType_Modified(WithGrid::type);
 }
 
@@ -163,16 +165,16 @@ void make_type_with_grid(PyObject* call_in_python) {
 
 PyObject* torch_dlpack_ext::binding::triton_module(PyObject* /*self*/, PyObject* args) {
   using namespace triton;
-  PyObject *classes = nullptr, *call_in_python = nullptr;
+  PyObject *classes = nullptr, *in_python = nullptr;
   PyObject *index = nullptr, *run = nullptr, *tune = nullptr;
-  if (PyArg_ParseTuple(args, "O!OOOO", &PyTuple_Type, &classes, &call_in_python, &index, &run,
-                       &tune) == 0) {
+  if (PyArg_ParseTuple(args, "O!OOOO", &PyTuple_Type, &classes, &in_python, &index, &run, &tune) ==
+      0) {
     return nullptr;
   }
   return dlx::python::guard([&] {
     TORCH_CHECK(items(classes).size() * sizeof(void*) == sizeof(known));
     std::memcpy(&known, items(Py_NewRef(classes)).data(), sizeof(known));
-    make_type_with_grid(call_in_python);
+    make_type_with_grid(in_python);
     const auto method = [](vectorcallfunc body, PyObject* original) {
       return NativeMethod::create(NativeMethod::Kind::kMethod, body, original, {});
     };

@@ -1,5 +1,6 @@
 """accelerate("triton") changes nothing but the speed of a launch."""
 
+import copy
 import gc
 import inspect
 import json
@@ -53,7 +54,11 @@ def test_two_launches_that_differ_in(name):
     first, second, is_taken = triton_steps.make_pairs()[name]
     taken = run_both_ways([first] * 3 + [second] * 4 + [first])
     assert taken[2]
-    assert taken[6] == is_taken or name in ("changed source", "cleared caches")
+    assert taken[6] == is_taken or name in (
+        "changed source",
+        "cleared caches",
+        "changed configurations",
+    )
 
 
 @needs_records
@@ -87,6 +92,46 @@ def test_we_keep_no_kernel_and_no_tensor_alive():
         del kernels, x, compiled
         gc.collect()
         assert [each() for each in watched] == [None] * 3
+
+
+def test_a_kernel_with_its_grid_is_its_own_copy():
+    with accelerate("triton"):
+        launch = make_kernels().takes[1,]
+    assert copy.deepcopy([launch]) == [copy.copy(launch)] == [launch]
+    assert launch.__name__ == "<lambda>"
+
+
+@needs_records
+def test_tensors_are_told_apart_where_ints_are_not(monkeypatch):
+    from triton.runtime import jit
+
+    def specialise(backend, value, *flags):
+        return own(backend, 2 if type(value) is int else value, *flags)
+
+    if (own := getattr(jit, "native_specialize_impl", None)) is None:
+        pytest.skip("Triton 3.5 specialises in Python")
+    monkeypatch.setattr(jit, "native_specialize_impl", specialise)
+    first, second, _ = triton_steps.make_pairs()["aligned tensor"]
+    assert run_both_ways([first] * 3 + [second] * 3)[-1]
+
+
+def test_a_placeholder_for_triton_is_left_alone():
+    code = """
+        import sys, types, torch_dlpack_ext as ours
+        sys.modules["triton"] = types.ModuleType("triton")
+        ours.accelerate("triton")
+        print(ours.status().triton)
+    """
+    assert "(no version) differs" in run_python(code).stdout
+
+
+def test_the_profile_tells_a_launch_from_one_in_its_grid_function():
+    kernels, x = make_kernels(), torch.empty(4, device="cuda")
+    with profile() as result:
+        for _ in range(10):
+            kernels.fixed[lambda _: kernels.takes[1,](x) and (1,)](x, x, 4)
+    rows = json.loads(result.to_json())["operators"]
+    assert {row["operator"]: row["calls"] for row in rows} == {"scale": 10, "takes": 10}
 
 
 def test_undo_puts_triton_back():
@@ -171,7 +216,7 @@ def test_python_may_end_while_daemon_threads_launch():
     assert run_python(code, TORCH_DLPACK_EXT_ACCELERATE="triton").stderr == ""
 
 
-@pytest.mark.parametrize("form", ["inside", "made before", "tuned", "triton_op"])
+@pytest.mark.parametrize("form", ["inside", "made before", "tuned", "guessed", "triton_op"])
 def test_the_compiler_gets_the_same_graph(form):
     def graph_of():
         def inside(x, out):
@@ -191,6 +236,7 @@ def test_the_compiler_gets_the_same_graph(form):
             "inside": inside,
             "made before": lambda x, out: [launch(x, out, 4)].clear(),
             "tuned": lambda x, out: [kernels.fixed[1,](x, out, 4)].clear(),
+            "guessed": lambda x, out: [kernels.guesses[1,](x, out, 4)].clear(),
             "triton_op": lambda x, out: operator(x, out),
         }[form]
         for _ in range(3):

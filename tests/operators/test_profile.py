@@ -267,7 +267,8 @@ def test_the_program_runs_as_under_python(tmp_path, autoload):
 @pytest.mark.once
 @pytest.mark.linux
 @pytest.mark.parametrize(
-    ("name", "send"), [("SIGINT", "killpg"), ("SIGINT", "kill"), ("SIGHUP", "kill")]
+    ("name", "send"),
+    [("SIGINT", "killpg"), ("SIGINT", "kill"), ("SIGHUP", "kill"), ("SIGUSR1", "kill")],
 )
 def test_a_signal_reaches_the_program_once(tmp_path, name, send):
     (tmp_path / "waits.py").write_text(
@@ -281,3 +282,19 @@ def test_a_signal_reaches_the_program_once(tmp_path, name, send):
         getattr(os, send)(process.pid, signal.Signals[name])
         assert process.stdout.read().startswith("got\nThe profile saw")
     assert process.returncode == 0 and not [*tmp_path.glob("torch_dlpack_ext-*")]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("start", [["-Om", "torch_dlpack_ext"], ["-O", "-mtorch_dlpack_ext"]])
+def test_a_program_keeps_pythons_options_and_a_profile_of_its_own(tmp_path, start):
+    (tmp_path / "own.py").write_text("""if True:
+        import torch, torch_dlpack_ext
+        with torch_dlpack_ext.profile() as own:
+            torch.ops.aten.abs(torch.ones(1))
+        torch.ops.aten.neg(torch.ones(1))
+        print(__debug__, "aten::abs" in str(own), "aten::neg" in str(own))
+    """)
+    output = run(sys.executable, *start, "profile", "--json", "own.py", cwd=tmp_path).stdout
+    printed, summary = output.splitlines()
+    assert printed == "False True False"
+    assert [row["operator"] for row in json.loads(summary)["operators"]] == ["aten::neg"]

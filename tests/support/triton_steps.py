@@ -98,6 +98,27 @@ def make_pairs():
         with mock.patch.dict(kernels, dict.fromkeys(kernels, other)):
             return plain(k)
 
+    def with_caches(convert):
+        def step(k):
+            with mock.patch.dict(k.takes.device_caches, {0: convert(k, *k.takes.device_caches[0])}):
+                return plain(k)
+
+        return plain, lambda k: plain(k) and step(k)
+
+    def counting(k, kernels, *rest):
+        get = lambda self, *given: k.events.append("get") or dict.get(self, *given)  # noqa: E731
+        return type("Counting", (dict,), {"get": get})(kernels), *rest
+
+    def with_metadata(k):
+        kernel = plain(k)
+        with mock.patch.object(kernel, "packed_metadata", (2, *kernel.packed_metadata[1:])):
+            return plain(k)
+
+    def unloaded(k):
+        kernel = plain(k)
+        kernel.module = kernel.function = None
+        return plain(k)
+
     def of_own_class(k):
         def run(self, *args, **kwargs):
             k.events.append(kwargs["grid"])
@@ -218,6 +239,19 @@ def make_pairs():
         "changed Triton": changed(launcher, "__call__", wrapped_launcher),
         "changed global": changed(triton_kernels, "SCALE", lambda _: 3, scale("scale")),
         "replaced kernel": (plain, replaced),
+        "changed metadata": (plain, with_metadata),
+        "unloaded kernel": (plain, unloaded),
+        "cache of another class": with_caches(counting),
+        "caches in a list": with_caches(lambda _, *parts: [*parts]),
+        "changed configurations": changed(
+            triton.Config, "all_kwargs", lambda _: lambda _: {"BLOCK": 64}, scale("fixed")
+        ),
+        "changed address": changed(
+            torch.Tensor, "data_ptr", lambda _: lambda _, at=x.data_ptr(): at
+        ),
+        "changed base class": changed(
+            triton.KernelInterface, "__getitem__", lambda k: lambda *_: noting(k)
+        ),
         "cleared caches": cleared(lambda caches: caches.clear()),
         "cleared kernels": cleared(lambda caches: caches[0][0].clear()),
     }

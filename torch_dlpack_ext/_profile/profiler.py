@@ -11,6 +11,9 @@ from .report import Report
 from .triton_launches import TritonLaunches
 from .tvm_ffi_calls import TvmFfiCalls
 
+# The profile of the whole program, while it runs. It pauses for a block of the program's own.
+in_background: list[Profile] = []
+
 
 class Profile(Report):
     """What profile() returns. After its `with` block, print it or call to_json()."""
@@ -24,6 +27,9 @@ class Profile(Report):
         clock = self._clock
         self._parts = OperatorCalls(clock), TvmFfiCalls(clock), TritonLaunches(clock)
         with lock:
+            self._paused, in_background[:] = [*in_background], []
+            for other in self._paused:
+                other.__exit__()
             for part in self._parts:
                 part.start()
         clock.calibrate()
@@ -33,6 +39,8 @@ class Profile(Report):
         with lock:
             for part in self._parts:
                 part.stop()
+            for other in self._paused:
+                other.__enter__()
 
     def _processes(self) -> list[Counts]:
         return [self._clock.ledger.counts()]

@@ -48,6 +48,12 @@ class TritonLaunches:
             # A kernel has no clock before its first launch, which compiles or loads it.
             return None if kernel is None else (spent - kernel, deciding)
 
+        def settle() -> Any:
+            """An autotuner gets the outcome of the launch inside it, which ends last."""
+            if tuned is None:
+                self._latest.outcome = outcome
+            return self._latest.outcome
+
         if self._clock.skips_call():
             return run(*args, **kwargs)
         entered = perf_counter_ns()
@@ -59,8 +65,8 @@ class TritonLaunches:
         outcome = Outcome(
             function.__name__, "registered" if obstacle else route, obstacle, "triton"
         )
-        self._latest.outcome = outcome  # an autotuner gets that of the launch inside it
+        self._latest.outcome = outcome
         call = functools.partial(run, *args, **kwargs)
-        kernel = self._clock.count(function, entered, call, lambda: self._latest.outcome, split)
+        kernel = self._clock.count(function, entered, call, settle, split)
         self._add_clock(kernel)
         return kernel

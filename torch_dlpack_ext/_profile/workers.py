@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .ledger import Counts, Ledger, read_ledgers
-from .profiler import Profile
+from .profiler import Profile, in_background
 from .report import Report
 
 # Names the folder for the ledgers. _torch_dlpack_ext/hook.py imports this package where it is set.
@@ -42,6 +42,10 @@ class _SharedProfile(Profile):
         open_ledger()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=open_ledger)
+
+    def __enter__(self) -> Profile:
+        in_background.append(super().__enter__())
+        return self
 
 
 class ProgramReport(Report):
@@ -71,11 +75,18 @@ def _passing_signals_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
             program.send_signal(number)
 
     for number in signal.Signals:
-        is_ignored = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-        if number.name in ("SIGINT", "SIGTERM", "SIGHUP") and not is_ignored:
+        is_ignored = number.name != "SIGINT" and signal.getsignal(number) == signal.SIG_IGN
+        if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") and not is_ignored:
             signal.signal(number, pass_on)
     yield
     witness.communicate()
+
+
+def _interpreter_options() -> list[str]:
+    """Those before our own `-m torch_dlpack_ext`, which may be joined to them, as in `-Om`."""
+    *options, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    joined = (module.removesuffix("torch_dlpack_ext") or options.pop()).removesuffix("m")
+    return options + [joined] * (joined != "-")
 
 
 def profile_program(program: list[str], is_module: bool) -> tuple[int, Report]:
@@ -85,8 +96,7 @@ def profile_program(program: list[str], is_module: bool) -> tuple[int, Report]:
         raise ValueError("no program was given; add script.py, or -m and a module's name")
     if not is_module and not os.path.exists(program[0]):
         raise ValueError(f"there is no file {program[0]}; for a module, use -m")
-    # What stands before our own `-m torch_dlpack_ext` is the interpreter's, such as -u or -X dev.
-    arguments = [*sys.orig_argv[1 : -len(sys.argv) - 1], *["-m"] * is_module, *program]
+    arguments = [*_interpreter_options(), *["-m"] * is_module, *program]
     prefix = "torch_dlpack_ext-profile-"
     with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
         variables = os.environ | {_VARIABLE: folder}

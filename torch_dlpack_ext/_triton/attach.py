@@ -18,7 +18,7 @@ Observer = Callable[[known.Launches, Callable[..., Any]], Callable[..., Any]]
 
 _is_wanted = False
 _observer: Observer | None = None
-_in_place: dict[type, object] = {}  # what we have last put on each class
+_in_place: dict[tuple[type, str], object] = {}  # what we have last put under each name
 
 
 def _attach() -> None:
@@ -28,9 +28,9 @@ def _attach() -> None:
             if _observer is not None and name == "run":
                 method = functools.partialmethod(_observer(launches, method))
             # Someone may have wrapped ours since, and then keeps it.
-            if vars(cls)[name] is _in_place.get(cls, theirs):
-                setattr(cls, name, method)
-                _in_place[cls] = method
+            if vars(cls).get(name) is _in_place.get((cls, name), theirs) is not method:
+                delattr(cls, name) if method is None else setattr(cls, name, method)
+                _in_place[cls, name] = method
 
 
 _arrival = Arrival(NAMESPACE, _attach)

@@ -49,7 +49,7 @@ _IMITATED = (
 
 class Launches(NamedTuple):
     methods: list[tuple[type, str, Any, Any]]
-    """The class and the name of each, Triton's function and ours."""
+    """The class and the name of each, Triton's function (None if inherited) and ours."""
     find_obstacle: Callable[..., str | None]
     """Takes the arguments of JITFunction.run, and says why that launch would be Triton's."""
 
@@ -73,6 +73,11 @@ def _call_in_python(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     return self.kernel.run(*args, grid=self.grid, warmup=False, **kwargs)
 
 
+# Triton's `kernel[grid]` is a lambda, which has a name and is its own copy.
+_LIKE_A_LAMBDA = {"__call__": _call_in_python, "__name__": "<lambda>"}
+_LIKE_A_LAMBDA |= dict.fromkeys(["__copy__", "__deepcopy__"], lambda self, *_: self)
+
+
 def obstacle_here() -> str | None:
     """Why no release of Triton could be served."""
     if torch.version.cuda is None or torch.version.hip:
@@ -92,22 +97,24 @@ def launches() -> Launches | str:
     except (AttributeError, OSError, TypeError, ValueError):
         is_known = False
     if not is_known:
+        version = getattr(triton, "__version__", "no version")
         return (
-            f"we know the launch of Triton 3.5 to 3.9, and this one's ({triton.__version__}) "
+            f"we know the launch of Triton 3.5 to 3.9, and this one's ({version}) "
             "differs: it is another release or a fork, or a library has replaced a function"
         )
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    paths = [f"{_JIT}JITFunction", "runtime.autotuner.Config", "knobs.HookChain"]
-    paths += ["language.constexpr", "language.dtype"]
+    paths = [f"{_JIT}KernelInterface", f"{_JIT}JITFunction", "runtime.autotuner.Config"]
+    paths += ["knobs.HookChain", "language.constexpr", "language.dtype"]
     classes = (*(getattr(*_locate(path)) for path in paths), TensorDescriptor)
     planner = Planner([*map(_locate, _SKIPPED), (triton.knobs, "runtime")])
-    helpers = getattr(*_locate(f"{_JIT}mangle_type")), describe_kernel, planner
-    places = [*map(_locate, _REPLACED)]
-    theirs = [getattr(*place) for place in places]
-    *ours, find_obstacle = library.obtain().triton((*classes, *helpers), _call_in_python, *theirs)
-    methods = [
-        (*place, old, functools.update_wrapper(new, old))
-        for place, old, new in zip(places, theirs, ours, strict=True)
-    ]
+    describe_type = getattr(*_locate(f"{_JIT}mangle_type"))
+    parts = *classes, triton.Config.all_kwargs, describe_type, describe_kernel, planner
+    theirs = [getattr(*_locate(path)) for path in _REPLACED]
+    *ours, find_obstacle = library.obtain().triton(parts, _LIKE_A_LAMBDA, *theirs)
+    index, run, tune = map(functools.update_wrapper, ours, theirs)
+    function, tuner = triton.JITFunction, triton.runtime.Autotuner
+    # Dynamo knows these two classes. For any other, it must trace the base's `__getitem__`.
+    methods = [(cls, "__getitem__", None, index) for cls in (function, tuner)]
+    methods += [(function, "run", theirs[1], run), (tuner, "run", theirs[2], tune)]
     return Launches(methods, find_obstacle)

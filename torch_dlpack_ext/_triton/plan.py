@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 import types
 from typing import Any, NamedTuple
@@ -51,6 +52,7 @@ class Memory(NamedTuple):
 
     their_key: str
     launcher: object
+    metadata: object
     is_bare: bool
     """Whether we go past the launcher's Python half, which then has nothing to allocate."""
     fixed: tuple[object, ...]
@@ -64,27 +66,25 @@ def describe_kernel(kernels: dict[str, object], kernel: Any) -> Memory | None:
     keys = [key for key, each in [*kernels.items()] if each is kernel]
     if len(keys) != 1 or type(kernel) is not triton.compiler.CompiledKernel:
         return None
-    launcher, metadata, no_scratch = (
-        kernel._run,
-        (kernel.packed_metadata, None, None, None),
-        (None,) * 2,
-    )
+    launcher, no_scratch = kernel._run, (None, None)
+    metadata = kernel.packed_metadata, None, None, None
+    memory = functools.partial(Memory, keys[0], launcher, kernel.packed_metadata)
     if type(launcher) is not driver.CudaLauncher or (
         launcher.global_scratch_size or launcher.profile_scratch_size
     ):
-        return Memory(keys[0], launcher, False, metadata)
+        return memory(False, metadata)
     flags = launcher.launch_cooperative_grid, launcher.launch_pdl
     if not hasattr(driver, "annotate_arguments"):
-        return Memory(keys[0], launcher, True, (*flags, *no_scratch, *metadata))
+        return memory(True, (*flags, *no_scratch, *metadata))
     layout = launcher.arg_annotations, launcher.kernel_signature
-    return Memory(keys[0], launcher, True, (*flags, *metadata, *no_scratch, *layout))
+    return memory(True, (*flags, *metadata, *no_scratch, *layout))
 
 
 def _sees(binder: Any, count: int) -> list[int] | None:
     def seen(value: object) -> list[Any]:
         return [*binder(*[value] * count)[1]]
 
-    one, two, sixteen, real = map(seen, (1, 2, 16, 0.5))
+    one, two, sixteen, real, aligned, odd = map(seen, (1, 2, 16, 0.5, _pointer(16), _pointer(4)))
     groups = [[*map(seen, group)] for group in _ALIKE]
     flags = []
     for at in range(count):
@@ -93,7 +93,8 @@ def _sees(binder: Any, count: int) -> list[int] | None:
         elif any(each[at] != group[0][at] for group in groups for each in group):
             return None
         else:
-            sees = Sees.ONE * (one[at] != two[at]) + Sees.ALIGNMENT * (sixteen[at] != two[at])
+            aligns = sixteen[at] != two[at] or aligned[at] != odd[at]
+            sees = Sees.ONE * (one[at] != two[at]) + Sees.ALIGNMENT * aligns
             flags.append(sees + Sees.ANNOTATION * (real[at][0] == two[at][0]))
     return flags
 
@@ -111,6 +112,7 @@ def _plan(backend: object, binder: Any, unchanged: list[tuple[object, str, objec
     if (sees := _sees(binder, len(parameters))) is None:
         return "Triton specialises the kernel in a way that we do not know"
     expected = [*unchanged, (triton.runtime.driver, "_active", active)]
+    expected += [(torch.Tensor, "data_ptr", torch._C.TensorBase.data_ptr)]
     expected += [(active, "get_current_device", torch.cuda.current_device)]
     expected += [(active, "get_current_stream", torch._C._cuda_getCurrentRawStream)]
     # A release has only some of these. An instrumented kernel may need more of its launcher.
