@@ -1,7 +1,5 @@
 """Tells when the program has imported a module that we must not import ourselves."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.machinery
 import sys

@@ -1,7 +1,5 @@
 """The private names of torch's compilers that the operators use. They serve only while one runs."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -4,8 +4,6 @@ Each kind of operator is called on our routes and through the dispatcher. Where 
 torch has changed a rule, and all calls take the registered route.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

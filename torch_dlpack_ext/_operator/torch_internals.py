@@ -5,8 +5,6 @@ objects are reached through the functions here, which self_test.py runs once. If
 operators are made with torch's public interface alone.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -3,8 +3,6 @@
 Each function returns None for any other kernel, and for one that this torch has changed.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from _torch_dlpack_ext import known_code

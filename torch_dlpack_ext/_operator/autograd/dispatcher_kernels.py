@@ -1,7 +1,5 @@
 """The kernels that our custom_op puts before torch's own, where those are silently wrong."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """Giving the arguments that an operator mutates their new history."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn

@@ -1,7 +1,5 @@
 """The backward of an operator that has no formula, which raises."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NoReturn
 

@@ -4,8 +4,6 @@ Those keys have only an operator's name, so after an edit they would serve code 
 dtype or gradient.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import types

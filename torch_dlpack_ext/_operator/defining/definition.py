@@ -1,7 +1,5 @@
 """The steps that define an operator, from torch's own definition to our routes."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType

@@ -3,8 +3,6 @@
 Three of its steps get a wrapper, which does nothing for any other operator.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 import sys

@@ -1,7 +1,5 @@
 """What help() and inspect.signature() show of an operator."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from typing import Any

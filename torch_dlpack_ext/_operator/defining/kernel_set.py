@@ -1,7 +1,5 @@
 """An operator's kernels, one for each type of device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

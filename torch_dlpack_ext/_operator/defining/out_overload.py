@@ -5,8 +5,6 @@ that mutates the buffers and returns nothing, because that is the form which tor
 Whatever else watches a call knows only the default overload, so it gets that and a copy.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Our operators by their names, for a second definition and for pickle."""
 
-from __future__ import annotations
-
 import importlib
 from types import FrameType
 from typing import Any

@@ -1,7 +1,5 @@
 """The wrappers that kernel compilers hand to their users. Nothing here imports a compiler."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from typing import Any

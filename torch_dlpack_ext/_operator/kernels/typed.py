@@ -1,7 +1,5 @@
 """A typed kernel of the C++ kit as an operator: its declaration gives the schema and the fake."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import sys

@@ -1,7 +1,5 @@
 """The strides that a typed kernel refuses, for its fake. It follows dlx/typed/matching.h."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 Our own operators and other people's are read alike, so an override of either is followed.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """What a call needs when its tensors are on one type of device, as data for the library."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 from typing import Any, NamedTuple

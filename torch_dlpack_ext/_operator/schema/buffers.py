@@ -1,7 +1,5 @@
 """Whether the caller's buffers can take the place of an operator's outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

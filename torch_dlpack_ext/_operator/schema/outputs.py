@@ -1,7 +1,5 @@
 """The arguments of a kernel that its operator allocates and returns."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence

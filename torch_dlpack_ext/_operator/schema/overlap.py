@@ -1,7 +1,5 @@
 """Whether dense tensors share memory. The twin of dlx/core/overlap.h, which needs no library."""
 
-from __future__ import annotations
-
 import torch
 
 from .. import torch_internals

@@ -1,7 +1,5 @@
 """The text of a schema, and the limits on it that torch's parser lacks."""
 
-from __future__ import annotations
-
 import collections
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads a shape in jaxtyping's notation, such as "*rows 2*d". The text is never run as code."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import re

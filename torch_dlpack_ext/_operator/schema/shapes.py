@@ -1,7 +1,5 @@
 """The declared shapes of a kernel's arguments, from `shapes` or from a typed kernel."""
 
-from __future__ import annotations
-
 import dataclasses
 import reprlib
 from collections.abc import Mapping, Sequence

@@ -3,8 +3,6 @@
 dlx/shapes/declaration.h writes them. Later releases must keep loading each version of the format.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import reprlib
