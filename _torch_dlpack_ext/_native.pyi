@@ -3,10 +3,6 @@ from typing import Any, Protocol, type_check_only
 
 import torch
 
-table: object
-table_address: int
-key: str
-
 def from_dlpack(
     ext_tensor: object,
     *,

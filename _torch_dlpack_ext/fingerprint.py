@@ -92,13 +92,6 @@ def _as_torch_describes_itself() -> dict[str, str]:
     }
 
 
-def components() -> dict[str, str]:
-    import torch
-
-    build = _build_identity(_loaded_library_dir(os.path.dirname(torch.__file__)))
-    return _as_torch_describes_itself() | {"build": build, "sources": sources_digest()}
-
-
 def _key_of(parts: dict[str, str]) -> str:
     """Safe in a file name. The version in front is only for people."""
     release = "".join(letter if letter.isalnum() else "_" for letter in parts["torch"][:24])
@@ -107,7 +100,10 @@ def _key_of(parts: dict[str, str]) -> str:
 
 @functools.cache
 def key() -> str:
-    return _key_of(components())
+    import torch
+
+    build = _build_identity(_loaded_library_dir(os.path.dirname(torch.__file__)))
+    return _key_of(_as_torch_describes_itself() | {"build": build, "sources": sources_digest()})
 
 
 def frozen_key() -> str:

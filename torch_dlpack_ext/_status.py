@@ -77,28 +77,24 @@ def _caution() -> str | None:
 def status() -> Status:
     """Report whose table torch.Tensor has now and, if it is not ours, why. Changes nothing."""
     with library.lock:
-        return _read_status()
-
-
-def _read_status() -> Status:
-    table = tables.attribute_of(torch.Tensor)
-    owner = attach.owner_of(table, library.loaded)
-    chain = []
-    with contextlib.suppress(ValueError):
-        chain = tables.version_chain(tables.address_of(table))
-    reason, remedy = _explain(owner)
-    return Status(
-        active=owner == "torch_dlpack_ext",
-        owner=owner,
-        version=chain[0][1] if chain else None,
-        library=library.loaded.__file__ if library.loaded else None,
-        protocol=library.has_native_methods(),
-        reason=reason,
-        remedy=remedy,
-        searched={str(folder): found for folder, found in library.searched.items()},
-        caution=_caution(),
-        operators=self_test.known_problem(),
-        accelerated=accelerated_namespaces(),
-        tvm_ffi=library.why_not_tvm_ffi(),
-        triton=triton.why_not(),
-    )
+        table = tables.attribute_of(torch.Tensor)
+        owner = attach.owner_of(table, library.loaded)
+        chain = []
+        with contextlib.suppress(ValueError):
+            chain = tables.version_chain(tables.address_of(table))
+        reason, remedy = _explain(owner)
+        return Status(
+            active=owner == "torch_dlpack_ext",
+            owner=owner,
+            version=chain[0][1] if chain else None,
+            library=library.loaded.__file__ if library.loaded else None,
+            protocol=library.has_native_methods(),
+            reason=reason,
+            remedy=remedy,
+            searched={str(folder): found for folder, found in library.searched.items()},
+            caution=_caution(),
+            operators=self_test.known_problem(),
+            accelerated=accelerated_namespaces(),
+            tvm_ffi=library.why_not_tvm_ffi(),
+            triton=triton.why_not(),
+        )

@@ -21,7 +21,7 @@ from .defining import registry
 from .defining.level import Level
 from .defining.operator import CustomOp
 from .kernels import typed
-from .routes.attach import find_overload
+from .routes.attach import has_overload
 from .schema.stored import Stored, read_declarations
 from .torch_internals import names
 
@@ -109,11 +109,8 @@ def _define(name: str, stored: Stored, function: Callable[..., Any]) -> CustomOp
 
 def _is_taken(name: str) -> bool:
     """Whether an operator has the name, and is not one that custom_op replaces."""
-    try:
-        find_overload(name)
-    except AttributeError:
-        return False
-    return self_test.verdict().level >= Level.OWN_KERNELS and name not in names().definitions
+    is_known = has_overload(name) and self_test.verdict().level >= Level.OWN_KERNELS
+    return is_known and name not in names().definitions
 
 
 def _check_name(name: str) -> None:

@@ -52,6 +52,12 @@ def native() -> Operators | None:
     return _made[0]
 
 
+def required_native() -> Operators:
+    module = native()
+    assert module is not None
+    return module
+
+
 def unless_frames_are_hooked(
     usual: Callable[..., Result], hooked: Callable[..., Result]
 ) -> Callable[..., Result]:
@@ -68,8 +74,7 @@ def hidden_from_dynamo(function: Callable[..., Result]) -> Callable[..., Result]
 
 def unseen(function: Callable[..., Result]) -> Callable[..., Result]:
     """Runs it outside of Dynamo and of the caller's modes, transforms and hooks."""
-    module = native()
-    assert module is not None
+    module = required_native()
 
     def call(*args: Any) -> Result:
         return module.call_as_new_thread(functools.partial(function, *args))

@@ -19,7 +19,7 @@ from . import compiler_internals, torch_internals, torch_kernels
 from .defining import definition
 from .defining.level import Level
 from .defining.operator import CustomOp
-from .native import lock, native, unseen
+from .native import lock, native, required_native, unseen
 from .routes import idle
 from .routes.attach import Attachment, find_overload
 from .schema.declaration import Declaration
@@ -113,8 +113,7 @@ def _test_own_kernels() -> None:
 
 
 def _test_direct_route() -> None:
-    module, probe = native(), _Probe()
-    assert module is not None
+    module, probe = required_native(), _Probe()
     layout = _Layout(f"{OUR_NAMESPACE}::layout", "", plain=lambda: None, keyed=lambda: None)
     others = torch.library.Library(OUR_NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
     others.define(f"layout{_FUNCTIONAL}")  # type: ignore[no-untyped-call]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -93,11 +94,8 @@ def malformation(tensor: DLTensor) -> str | None:
 
 def values_of(tensor: DLTensor) -> bytes | None:
     """None for what cannot be read from here, or not quickly."""
-    count = 1
-    for size in tensor.shape:
-        count *= size
     readable = tensor.device_type in HOST_TYPES and tensor.bits * tensor.lanes % 8 == 0
-    return tensor.read() if readable and count <= _READ_LIMIT else None
+    return tensor.read() if readable and math.prod(tensor.shape) <= _READ_LIMIT else None
 
 
 @contextlib.contextmanager

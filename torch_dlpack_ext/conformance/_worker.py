@@ -1,20 +1,19 @@
 """The child process: lists a target's cases, then runs each one whose number it is sent."""
 
 import contextlib
-import importlib
 import json
 import os
 import sys
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from _torch_dlpack_ext import attach, library, tables
 
 from .. import status
+from .._operator.torch_internals import look_up
 from . import _allocate_rules, _export_rules, _import_rules, _table_rules, _torch_rules
 from ._case import Case, Samples, run
 from ._runner import TargetError
@@ -49,11 +48,8 @@ def _use_table_of(owner: str) -> None:
 
 
 def _import_function(target: str) -> Callable[[], object]:
-    module, _, name = target.partition(":")
     try:
-        found: Any = importlib.import_module(module)
-        for part in name.split("."):
-            found = getattr(found, part)
+        found = look_up(target)
     except Exception as error:
         raise TargetError(
             f"cannot import {target}: {error!r}; check the name and sys.path"

@@ -1,7 +1,7 @@
 """The steps that define an operator, from torch's own definition to our routes."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -15,14 +15,13 @@ from ..routes.attach import Attachment, find_overload
 from ..rules import CUSTOM_OP_RULES
 from ..schema.declaration import Declaration
 from ..schema.signature import Signature
-from ..torch_internals import names
+from ..torch_internals import Function, names
 from . import inductor, registry
 from .compiled_views import CompiledViews
 from .kernel_set import KernelSet
 from .level import Level
 from .operator import AutocastRules, CustomOp, KernelSwitch
 
-Function = Callable[..., Any]
 # Bound now, since a program may put our function in its place.
 torch_custom_op: Function = torch.library.custom_op
 

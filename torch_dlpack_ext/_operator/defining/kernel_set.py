@@ -1,6 +1,5 @@
 """An operator's kernels, one for each type of device."""
 
-from collections.abc import Callable
 from typing import Any
 
 from _torch_dlpack_ext import settings
@@ -11,9 +10,8 @@ from ..kernels.own_kernel import OwnKernel
 from ..native import hidden_from_dynamo, lock
 from ..routes.attach import Attachment, find_overload
 from ..schema.declaration import Declaration
+from ..torch_internals import Function
 from .level import Level
-
-Function = Callable[..., Any]
 
 
 class KernelSet:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +14,7 @@ from .. import torch_internals
 from ..autograd.gradient import JVP_KEY, Recorder
 from ..routes.attach import find_overload
 from ..schema.convention import Convention
-from ..torch_internals import BACKWARD_KEY, SETUP_KEY
+from ..torch_internals import BACKWARD_KEY, SETUP_KEY, Function
 from . import cache_key, introspection, registry
 from .kernel_set import KernelSet
 from .level import Level
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from ..native_types import Route
 else:
     _TorchDefinition = object  # definition.py adds the real one
-
-Function = Callable[..., Any]
 
 
 def as_list(device_types: str | Iterable[str] | None) -> list[str | None]:

@@ -15,7 +15,7 @@ from .. import compiler_internals, torch_internals
 from ..autograd.transforms import any_has_tangent
 from ..kernels.own_kernel import OwnKernel
 from ..native import hidden_from_dynamo
-from ..routes.attach import find_overload
+from ..routes.attach import find_overload, has_overload
 from ..routes.lane import FillsBuffers
 from ..schema.buffers import check_buffers
 from ..schema.overlap import storages_of
@@ -24,12 +24,6 @@ from . import inductor
 from .compiled_views import CompiledViews
 from .kernel_set import KernelSet
 from .level import Level
-
-
-def _exists(name: str) -> bool:
-    with contextlib.suppress(AttributeError):
-        return find_overload(name) is not None
-    return False
 
 
 class OutOverload(FillsBuffers):
@@ -62,7 +56,7 @@ class OutOverload(FillsBuffers):
         schema = self._declaration.schema_with_buffers(returns_them=False)
         CompiledViews(self.signatures[0], schema, self._library)
         # Where the user has defined that overload, the object calls the helper itself.
-        if not _exists(out := f"{self._own.name}{'_' if '.' in name else '.'}out"):
+        if not has_overload(out := f"{self._own.name}{'_' if '.' in name else '.'}out"):
             self.overload = self._define(out, self.call, "CompositeImplicitAutograd")
 
     @property

@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..native import lock, native, unseen
+from ..native import lock, required_native, unseen
 from ..schema.signature import Signature
 from ..torch_internals import has_torchs_call, names, only_calls_its_op
 from .describe import Spec
 
 if TYPE_CHECKING:
-    from ..native_types import Operators, Route
+    from ..native_types import Route
 
 ROUTE = "_direct_route"
 # Makes the function that is called in place of an overload or a packet.
@@ -37,12 +37,6 @@ _passed_over: list[Any] = []  # the overloads and packets that the hooks have se
 _observers: list[Observer] = []  # at most one
 
 
-def _library() -> Operators:
-    module = native()
-    assert module is not None
-    return module
-
-
 def find_packet(name: str) -> Any:
     """From "namespace::name" or "namespace::name.overload"."""
     namespace, _, rest = name.partition("::")
@@ -51,6 +45,12 @@ def find_packet(name: str) -> Any:
 
 def find_overload(name: str) -> Any:
     return getattr(find_packet(name), name.partition(".")[2] or "default")
+
+
+def has_overload(name: str) -> bool:
+    with contextlib.suppress(AttributeError):
+        return find_overload(name) is not None
+    return False
 
 
 def overloads_of(operator: Any) -> list[Any]:
@@ -89,7 +89,7 @@ def _update_classes() -> None:
             hasattr(cls, "__getattr__")
             and cls.__getattribute__ is types.ModuleType.__getattribute__
         ):
-            _library().take_lookups(cls, bool(_attachments or _newcomer_hooks))
+            required_native().take_lookups(cls, bool(_attachments or _newcomer_hooks))
     for cls in (names().overload_type, names().packet_type):
         if _attachments or _newcomer_hooks:
             default = True if _newcomer_hooks else None
@@ -97,9 +97,9 @@ def _update_classes() -> None:
                 setattr(cls, ROUTE, default)
             # Someone else's __call__ must go on seeing every call.
             if has_torchs_call(cls):
-                _library().take_calls(cls)
+                required_native().take_calls(cls)
         elif ROUTE in vars(cls):
-            _library().give_calls_back(cls)
+            required_native().give_calls_back(cls)
             delattr(cls, ROUTE)
 
 
@@ -109,7 +109,7 @@ def _call_by_name(name: str, as_packet: bool, /, *args: Any, **kwargs: Any) -> A
 
 def _forget_deleted() -> None:
     """Nobody may call a deleted operator again, which would be the other way to notice it."""
-    _deletions.extend([None] * _library().take_deletions())
+    _deletions.extend([None] * required_native().take_deletions())
     # The search goes through all operators, so with many of those it waits for more deletions.
     if _deletions and 64 * len(_deletions) >= len(_attachments):
         _deletions.clear()
@@ -148,7 +148,7 @@ class Attachment:
         with lock:
             _forget_deleted()
             self.spec = Spec(overload, signature, self.renew)
-            self.route = _library().Route(self.spec)
+            self.route = required_native().Route(self.spec)
             _attachments[id(overload)] = self
             _update_classes()
             self._announce(self.route)
@@ -168,7 +168,7 @@ class Attachment:
             self._on_change(None if _observers else route)
 
     def replace_route(self) -> None:
-        self.route = _library().Route(self.spec)
+        self.route = required_native().Route(self.spec)
         self._announce(self.route)
 
     def detach(self) -> None:
@@ -253,7 +253,7 @@ def set_newcomer_hook(hook: Callable[[Any], None], is_wanted: bool) -> None:
         while _passed_over:
             if (fields := vars(_passed_over.pop())).get(ROUTE, False) is None:
                 del fields[ROUTE]
-        _library().set_newcomer_hook(_unseen_meeting() if _newcomer_hooks else None)
+        required_native().set_newcomer_hook(_unseen_meeting() if _newcomer_hooks else None)
         _update_classes()
 
 

@@ -21,10 +21,6 @@ from .lane import Assumption, FillsBuffers, Lane
 Entry = tuple[Callable[..., Any], bool] | Literal[False] | None
 
 
-def _function_of(entry: Entry) -> Any:
-    return entry[0] if entry else None
-
-
 def _owner_of(function: object) -> object:
     return getattr(function, "__self__", None)
 
@@ -103,7 +99,7 @@ class Spec:
     def _read_versions(self, entry: Entry) -> dict[str, bool]:
         if entry is None:
             return {}
-        function = _function_of(entry)
+        function = entry[0] if entry else None
         is_known = isinstance(_owner_of(function), VersionKernel) or (
             torch_kernels.is_version_kernel(function) and not self.signature.returns_a_view
         )

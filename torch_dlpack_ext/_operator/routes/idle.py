@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ..native import native
+from ..native import required_native
 from ..torch_internals import OUR_NAMESPACE
 from .attach import find_overload
 from .describe import Spec
@@ -26,17 +26,14 @@ class _Idle(NamedTuple):
 
 @functools.cache
 def operator() -> Any:
-    module, name = native(), f"{OUR_NAMESPACE}::idle"
-    assert module is not None
+    name = f"{OUR_NAMESPACE}::idle"
     parameters = ", ".join(f"Tensor? x{at}=None" for at in range(MOST_ARGUMENTS))
     torch.library.define(name, f"({parameters}) -> ()")
     overload = find_overload(name)
-    module.set_idle_operator(_Idle(name, "", overload))
+    required_native().set_idle_operator(_Idle(name, "", overload))
     return overload
 
 
 def route_of(overload: Any) -> Route:
     """One that is attached to nothing, and so serves only those who call it."""
-    module = native()
-    assert module is not None
-    return module.Route(Spec(overload, None, lambda: None))
+    return required_native().Route(Spec(overload, None, lambda: None))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -86,9 +87,7 @@ class NamedSizes:
                 shape += self[axis.root.value]
             else:
                 shape.append(self._size_of(axis, Place(output, len(shape))))
-        reach = 1
-        for size in shape:
-            reach *= max(size, 1) if type(size) is int else 1
+        reach = math.prod(max(size, 1) for size in shape if type(size) is int)
         self._check(
             reach <= LARGEST,
             lambda: (
