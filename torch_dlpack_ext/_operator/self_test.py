@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -36,13 +36,6 @@ class Verdict:
     level: Level
     problem: str | None = None
     """Why the level is not the highest."""
-
-
-class _Layout(NamedTuple):
-    name: str
-    overload_name: str
-    plain: Callable[[], None]
-    keyed: Callable[[], None]
 
 
 class _DisagreementError(Exception):
@@ -114,12 +107,12 @@ def _test_own_kernels() -> None:
 
 def _test_direct_route() -> None:
     module, probe = required_native(), _Probe()
-    layout = _Layout(f"{OUR_NAMESPACE}::layout", "", plain=lambda: None, keyed=lambda: None)
+    plain, keyed = (lambda: None), (lambda: None)
     others = torch.library.Library(OUR_NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
     others.define(f"layout{_FUNCTIONAL}")  # type: ignore[no-untyped-call]
-    others.impl("layout", layout.plain, "CPU")  # type: ignore[no-untyped-call]
-    others.impl("layout", layout.keyed, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
-    if not module.recognise_kernels(layout):
+    others.impl("layout", plain, "CPU")  # type: ignore[no-untyped-call]
+    others.impl("layout", keyed, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
+    if not module.recognise_kernels(f"{OUR_NAMESPACE}::layout", plain, keyed):
         raise _DisagreementError("the dispatcher holds Python kernels in another form")
     others.define(f"defined{_MUTATING}")  # type: ignore[no-untyped-call]
     others.impl("defined", probe.kernel, "CPU")  # type: ignore[no-untyped-call]

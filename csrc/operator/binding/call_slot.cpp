@@ -142,29 +142,21 @@ PyObject* look_up(PyObject* self, PyObject* name) {
   return look_up_in_python(self, name);
 }
 
-PyTypeObject* as_type(PyObject* type) {
-  if (!PyType_Check(type)) dlx::fail(dlx::ErrorKind::kType, "expected a class");
-  return reinterpret_cast<PyTypeObject*>(type);
-}
-
 }  // namespace
 
 // Python takes the slot back by itself when someone assigns to the class's __call__.
-PyObject* take_calls(PyObject* /*self*/, PyObject* type) {
+PyObject* take_calls(PyObject* /*self*/, PyObject* args) {
+  PyTypeObject* type = nullptr;
+  int is_wanted = 0;
+  if (PyArg_ParseTuple(args, "O!p", &PyType_Type, &type, &is_wanted) == 0) return nullptr;
   return py::guard([&] {
-    ternaryfunc& slot = as_type(type)->tp_call;
-    if (call_python_method == nullptr) {
+    if (is_wanted != 0 && call_python_method == nullptr) {
       route_attribute = py::intern("_direct_route");
-      call_python_method = slot;
+      call_python_method = type->tp_call;
     }
-    if (slot == call_python_method) slot = call_slot;
-    return py::Ref::share(Py_None);
-  });
-}
-
-PyObject* give_calls_back(PyObject* /*self*/, PyObject* type) {
-  return py::guard([&] {
-    if (as_type(type)->tp_call == call_slot) as_type(type)->tp_call = call_python_method;
+    if (type->tp_call == call_python_method || type->tp_call == call_slot) {
+      type->tp_call = is_wanted != 0 ? call_slot : call_python_method;
+    }
     return py::Ref::share(Py_None);
   });
 }
@@ -182,8 +174,9 @@ PyObject* take_lookups(PyObject* /*self*/, PyObject* args) {
 }
 
 PyObject* takes_calls(PyObject* /*self*/, PyObject* type) {
-  return py::guard(
-      [&] { return py::Ref::share(as_type(type)->tp_call == call_slot ? Py_True : Py_False); });
+  const bool is_ours =
+      PyType_Check(type) && reinterpret_cast<PyTypeObject*>(type)->tp_call == call_slot;
+  return PyBool_FromLong(is_ours ? 1 : 0);
 }
 
 PyObject* set_newcomer_hook(PyObject* /*self*/, PyObject* hook) {

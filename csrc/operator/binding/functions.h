@@ -8,8 +8,7 @@ namespace torch_dlpack_ext::binding {
 dlx::python::Ref make_route_type();
 dlx::python::Ref make_operator_type();
 
-PyObject* take_calls(PyObject* self, PyObject* type);
-PyObject* give_calls_back(PyObject* self, PyObject* type);
+PyObject* take_calls(PyObject* self, PyObject* args);
 PyObject* take_lookups(PyObject* self, PyObject* args);
 PyObject* takes_calls(PyObject* self, PyObject* type);
 PyObject* set_newcomer_hook(PyObject* self, PyObject* hook);

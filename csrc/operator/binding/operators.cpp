@@ -18,20 +18,23 @@ namespace {
 
 namespace py = dlx::python;
 
-PyObject* recognise_kernels(PyObject* /*self*/, PyObject* probe) {
+PyObject* recognise_kernels(PyObject* /*self*/, PyObject* args) {
+  const char* name = nullptr;
+  PyObject* plain = nullptr;
+  PyObject* keyed = nullptr;
+  if (PyArg_ParseTuple(args, "sOO", &name, &plain, &keyed) == 0) return nullptr;
   return py::guard<raise_from_operator>([&] {
-    const py::Ref kept = py::checked(PyList_New(0));
-    const op::Reader reader(probe, kept.get());
-    return py::checked(PyBool_FromLong(static_cast<long>(op::recognise_python_kernels(
-        op::find_operator(reader), reader.object("plain"), reader.object("keyed")))));
+    const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+    return py::Ref::share(op::recognise_python_kernels(handle, plain, keyed) ? Py_True : Py_False);
   });
 }
 
-PyObject* set_idle_operator(PyObject* /*self*/, PyObject* description) {
+PyObject* set_idle_operator(PyObject* /*self*/, PyObject* args) {
+  const char* name = nullptr;
+  PyObject* overload = nullptr;
+  if (PyArg_ParseTuple(args, "sO", &name, &overload) == 0) return nullptr;
   return py::guard<raise_from_operator>([&] {
-    const py::Ref kept = py::checked(PyList_New(0));
-    const op::Reader reader(description, kept.get());
-    op::set_idle_operator(op::find_operator(reader), reader.object("overload"));
+    op::set_idle_operator(c10::Dispatcher::singleton().findSchemaOrThrow(name, ""), overload);
     return py::Ref::share(Py_None);
   });
 }
@@ -119,12 +122,11 @@ PyObject* alias_for_reading(PyObject* /*self*/, PyObject* value) {
 }
 
 PyMethodDef operator_methods[] = {
-    {"recognise_kernels", recognise_kernels, METH_O, nullptr},
-    {"set_idle_operator", set_idle_operator, METH_O, nullptr},
+    {"recognise_kernels", recognise_kernels, METH_VARARGS, nullptr},
+    {"set_idle_operator", set_idle_operator, METH_VARARGS, nullptr},
     {"take_deletions", take_deletions, METH_NOARGS, nullptr},
     {"is_in_dual_level", is_in_dual_level, METH_NOARGS, nullptr},
-    {"take_calls", take_calls, METH_O, nullptr},
-    {"give_calls_back", give_calls_back, METH_O, nullptr},
+    {"take_calls", take_calls, METH_VARARGS, nullptr},
     {"take_lookups", take_lookups, METH_VARARGS, nullptr},
     {"takes_calls", takes_calls, METH_O, nullptr},
     {"set_newcomer_hook", set_newcomer_hook, METH_O, nullptr},

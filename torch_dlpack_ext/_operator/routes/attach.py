@@ -97,9 +97,9 @@ def _update_classes() -> None:
                 setattr(cls, ROUTE, default)
             # Someone else's __call__ must go on seeing every call.
             if has_torchs_call(cls):
-                required_native().take_calls(cls)
+                required_native().take_calls(cls, True)
         elif ROUTE in vars(cls):
-            required_native().give_calls_back(cls)
+            required_native().take_calls(cls, False)
             delattr(cls, ROUTE)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,19 +18,13 @@ if TYPE_CHECKING:
 MOST_ARGUMENTS = 8
 
 
-class _Idle(NamedTuple):
-    name: str
-    overload_name: str
-    overload: Any
-
-
 @functools.cache
 def operator() -> Any:
     name = f"{OUR_NAMESPACE}::idle"
     parameters = ", ".join(f"Tensor? x{at}=None" for at in range(MOST_ARGUMENTS))
     torch.library.define(name, f"({parameters}) -> ()")
     overload = find_overload(name)
-    required_native().set_idle_operator(_Idle(name, "", overload))
+    required_native().set_idle_operator(name, overload)
     return overload
 
 
