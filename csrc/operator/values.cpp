@@ -7,8 +7,6 @@
 namespace torch_dlpack_ext::op {
 namespace {
 
-namespace py = dlx::python;
-
 // The name in `torch` of the class that stands for a type; NULL for none.
 const char* class_name_of(c10::TypeKind kind, bool is_item) {
   if (kind == c10::TypeKind::DeviceObjType) return "device";

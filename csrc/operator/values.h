@@ -135,6 +135,12 @@ dlx::python::Ref normalize(const ValueType& type, PyObject* value, const OnTenso
   return list;
 }
 
+DLX_INLINE py::Ref tuple_of(PyObject* const* values, size_t count) {
+  py::Ref tuple = py::checked(PyTuple_New(static_cast<Py_ssize_t>(count)));
+  for (size_t at = 0; at < count; ++at) PyTuple_SET_ITEM(tuple.get(), at, Py_NewRef(values[at]));
+  return tuple;
+}
+
 // Visits each tensor of a value that normalize() has returned.
 template <class Visit>
 DLX_INLINE void for_each_tensor(PyObject* value, const Visit& visit) {

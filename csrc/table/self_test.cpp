@@ -18,8 +18,6 @@
 namespace torch_dlpack_ext {
 namespace {
 
-namespace py = dlx::python;
-
 void expect(bool holds, const char* what) {
   if (!holds) dlx::fail(dlx::ErrorKind::kRuntime, "self-test: torch disagrees about ", what);
 }

@@ -21,8 +21,6 @@
 namespace torch_dlpack_ext::binding {
 namespace {
 
-namespace py = dlx::python;
-
 PyObject* route_attribute = nullptr;
 ternaryfunc call_python_method = nullptr;       // the same function for every class
 std::atomic<PyObject*> newcomer_hook{nullptr};  // never freed

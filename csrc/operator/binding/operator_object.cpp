@@ -15,8 +15,6 @@
 namespace torch_dlpack_ext::binding {
 namespace {
 
-namespace py = dlx::python;
-
 struct Operator {
   PyObject base;
   vectorcallfunc call;

@@ -16,8 +16,6 @@
 namespace torch_dlpack_ext::binding {
 namespace {
 
-namespace py = dlx::python;
-
 PyObject* recognise_kernels(PyObject* /*self*/, PyObject* args) {
   const char* name = nullptr;
   PyObject* plain = nullptr;

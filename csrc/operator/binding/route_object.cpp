@@ -11,8 +11,6 @@
 namespace torch_dlpack_ext::binding {
 namespace {
 
-namespace py = dlx::python;
-
 RouteObject& as_route(PyObject* self) { return *reinterpret_cast<RouteObject*>(self); }
 
 PyObject* new_route(PyTypeObject* type, PyObject* args, PyObject* /*keywords*/) {
@@ -56,7 +54,7 @@ PyObject* decide_route(PyObject* self, PyObject* const* args, Py_ssize_t count, 
     op::Decision decision{op::RouteKind::kRegistered, op::Decision::kNoPythonKernel};
     if (!route.is_only_boxed) {
       op::Call call(route);
-      decision = op::decide(call, given);
+      decision = op::Decider(call).decide(given);
     }
     if (decision.reason == op::Decision::kNoPythonKernel) {
       decision = op::BoxedCall(route).decide(given);
@@ -104,7 +102,7 @@ void raise_from_operator() noexcept {
 PyObject* try_route(PyObject* route, const op::Given& given, const char*& declined) noexcept {
   return py::guard<raise_from_operator>([&]() DLX_INLINE_LAMBDA {
     op::Call call(RouteObject::of(route));
-    const op::Decision decision = op::decide(call, given);
+    const op::Decision decision = op::Decider(call).decide(given);
     if (decision.kind != op::RouteKind::kRegistered) return op::run(call, decision.kind);
     declined = decision.reason;
     return py::Ref();

@@ -6,11 +6,6 @@
 #include "results.h"
 
 namespace torch_dlpack_ext::op {
-namespace {
-
-namespace py = dlx::python;
-
-}  // namespace
 
 Kernel::Kernel(const Reader& description)
     : Callee(description),
@@ -50,8 +45,7 @@ DLX_NOINLINE py::Ref Kernel::invoke_without_defaults(PyObject* const* arguments,
   }
   if (named == 0) return py::checked(PyObject_Vectorcall(function, arguments, positional, nullptr));
   std::copy_n(arguments, positional, passed);
-  const py::Ref keywords = py::checked(PyTuple_New(named));
-  while (named-- > 0) PyTuple_SET_ITEM(keywords.get(), named, Py_NewRef(names[named]));
+  const py::Ref keywords = tuple_of(names, named);
   return py::checked(PyObject_Vectorcall(function, passed, positional, keywords.get()));
 }
 
@@ -104,12 +98,7 @@ DLX_NOINLINE py::Ref Kernel::call_with_outputs(const Callee& callee, const int64
   const py::Ref returned = invoke(callee, arguments, defaulted);
   py::Ref result = outputs_.size() == 1
                        ? py::Ref::share(made.data()[0])  // NOLINT(*.CallAndMessage): as above
-                       : py::checked(PyTuple_New(static_cast<Py_ssize_t>(outputs_.size())));
-  if (outputs_.size() > 1) {
-    for (size_t at = 0; at < outputs_.size(); ++at) {
-      PyTuple_SET_ITEM(result.get(), at, Py_NewRef(made.data()[at]));
-    }
-  }
+                       : tuple_of(made.data(), outputs_.size());
   if (DLX_UNLIKELY(returned.get() != Py_None)) {
     py::checked(PyObject_CallFunctionObjArgs(check_result, returned.get(), result.get(), nullptr));
   }

@@ -16,8 +16,6 @@
 namespace torch_dlpack_ext::op {
 namespace {
 
-namespace py = dlx::python;
-
 DLX_INLINE py::Ref new_output(c10::IntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
   DLTensor layout{};
   layout.ndim = static_cast<int32_t>(shape.size());
@@ -38,14 +36,13 @@ DLX_COLD void check_buffers_in_python(const Signature& signature, PyObject* cons
 DLX_NOINLINE bool share_a_byte(const c10::TensorImpl& left, const c10::TensorImpl& right) {
   const auto describe = [](const c10::TensorImpl& impl) {
     const auto& extents = impl.*Fields::kExtents;
-    DLTensor bytes{const_cast<void*>(readable_data(*storage_of(impl))),
-                   dlx::kCpu,
-                   static_cast<int32_t>(extents.size()),
-                   {kDLUInt, 8, static_cast<uint16_t>(impl.itemsize())},
-                   const_cast<int64_t*>(extents.sizes_data()),
-                   const_cast<int64_t*>(extents.strides_data()),
-                   impl.*Fields::kOffset * impl.itemsize()};
-    return bytes;
+    return DLTensor{const_cast<void*>(readable_data(*storage_of(impl))),
+                    dlx::kCpu,
+                    static_cast<int32_t>(extents.size()),
+                    {kDLUInt, 8, static_cast<uint16_t>(impl.itemsize())},
+                    const_cast<int64_t*>(extents.sizes_data()),
+                    const_cast<int64_t*>(extents.strides_data()),
+                    impl.*Fields::kOffset * impl.itemsize()};
   };
   return dlx::overlap_of(dlx::View(describe(left)), dlx::View(describe(right))) !=
          dlx::Overlap::kNone;

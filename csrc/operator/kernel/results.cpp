@@ -9,8 +9,6 @@
 namespace torch_dlpack_ext::op {
 namespace {
 
-namespace py = dlx::python;
-
 struct Span : dlx::Addresses {
   bool is_result;
 };

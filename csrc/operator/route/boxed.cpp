@@ -9,8 +9,6 @@
 namespace torch_dlpack_ext::op {
 namespace {
 
-namespace py = dlx::python;
-
 PyObject* idle_overload = nullptr;  // never freed
 thread_local std::exception_ptr parked_error;
 

@@ -206,6 +206,4 @@ class Decider {
   int needs_gradient_ = -1;
 };
 
-DLX_INLINE Decision decide(Call& call, const Given& given) { return Decider(call).decide(given); }
-
 }  // namespace torch_dlpack_ext::op

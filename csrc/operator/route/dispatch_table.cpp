@@ -8,8 +8,6 @@ namespace torch_dlpack_ext::op {
 
 namespace {
 
-namespace py = dlx::python;
-
 // The `call` of each entry that holds a Python kernel.
 std::atomic<void*> python_call{nullptr};
 std::atomic<bool> has_deletions{false};

@@ -14,14 +14,6 @@
 namespace torch_dlpack_ext::op {
 namespace {
 
-namespace py = dlx::python;
-
-py::Ref tuple_of(PyObject* const* values, size_t count) {
-  py::Ref tuple = py::checked(PyTuple_New(static_cast<Py_ssize_t>(count)));
-  for (size_t at = 0; at < count; ++at) PyTuple_SET_ITEM(tuple.get(), at, Py_NewRef(values[at]));
-  return tuple;
-}
-
 py::Ref keyword_arguments(const Call& call) {
   const Signature& signature = call.route.signature;
   py::Ref keywords = py::checked(PyDict_New());

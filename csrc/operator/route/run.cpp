@@ -15,8 +15,6 @@
 namespace torch_dlpack_ext::op {
 namespace {
 
-namespace py = dlx::python;
-
 // A mode is off the stack while it handles a call, so a kernel does not see the default device.
 class WithoutFunctionModes {
  public:

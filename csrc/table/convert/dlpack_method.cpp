@@ -22,8 +22,6 @@
 namespace torch_dlpack_ext::binding {
 namespace {
 
-namespace py = dlx::python;
-
 // The order of the method's state: each keyword's name, or None where this torch lacks it.
 // The default of `stream` follows them, and then whether we know what the original does.
 enum Keyword : uint8_t { kStream, kMaxVersion, kDevice, kCopy, kReadOnly, kKeywordCount };

@@ -23,8 +23,6 @@
 namespace torch_dlpack_ext::binding {
 namespace {
 
-namespace py = dlx::python;
-
 DLX_COLD void warn_read_only_once() {
   static std::atomic<bool> warned{false};
   if (warned.exchange(true)) return;

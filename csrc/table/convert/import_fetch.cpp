@@ -14,8 +14,6 @@
 namespace torch_dlpack_ext::binding {
 namespace {
 
-namespace py = dlx::python;
-
 // Whether a class overrides __dlpack__ below the class that gives the type its table.
 bool method_hides_table(PyTypeObject* type) {
   static PyObject* const names[] = {py::intern("__dlpack__"), py::intern(py::kTableAttribute),
@@ -84,13 +82,7 @@ dlx::Tensor check_and_hold(dlx::Tensor theirs, const ImportOptions& options) {
 
 bool is_refusal_of_sign(const py::PythonError& error) {
   if (!error.matches(PyExc_BufferError)) return false;
-  PyObject* parts[3] = {};
-  error.restore();
-  PyErr_Fetch(&parts[0], &parts[1], &parts[2]);
-  const py::Ref type = py::Ref::steal(parts[0]);
-  const py::Ref value = py::Ref::steal(parts[1]);
-  const py::Ref traceback = py::Ref::steal(parts[2]);
-  return PyUnicode_Contains(py::checked(PyObject_Str(value.get())).get(),
+  return PyUnicode_Contains(py::checked(PyObject_Str(error.value())).get(),
                             py::checked(PyUnicode_FromString("resolve_neg()")).get()) == 1;
 }
 

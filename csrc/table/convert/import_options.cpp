@@ -12,8 +12,6 @@
 namespace torch_dlpack_ext::binding {
 namespace {
 
-namespace py = dlx::python;
-
 // Anything that torch.device() takes. Without an index it is the backend's current device.
 c10::Device read_target(PyObject* value) {
   const auto torch = py::checked(PyImport_ImportModule("torch"));

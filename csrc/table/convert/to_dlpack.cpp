@@ -10,7 +10,6 @@ namespace torch_dlpack_ext::binding {
 
 PyObject* to_dlpack(PyObject* /*self*/, PyObject* const* args, Py_ssize_t count,
                     PyObject* keywords) {
-  namespace py = dlx::python;
   return py::guard([&] {
     static PyObject* const names[] = {py::intern("versioned"), py::intern("read_only")};
     PyObject* values[2] = {};

@@ -1,4 +1,4 @@
-// Exports, borrowed and owning.
+// Owning exports.
 #pragma once
 
 #include "internals.h"
@@ -14,23 +14,6 @@ namespace torch_dlpack_ext {
 using Block = dlx::Block<Hold>;
 
 // All but the deleter need the GIL.
-
-DLX_INLINE void borrow_tensor(PyObject* object, DLTensor& out) {
-  if (const c10::TensorImpl* impl = Describer::find_tuned(object)) {
-    Describer::describe_tuned(*impl, writable_data(*storage_of(*impl)), out);
-  } else {
-    Describer::describe(object, out, Access::kWrite);
-  }
-}
-
-// Leaves a copy-on-write tensor shared.
-DLX_INLINE void borrow_tensor_read_only(PyObject* object, DLTensor& out) {
-  if (const c10::TensorImpl* impl = Describer::find_tuned(object)) {
-    Describer::describe_tuned(*impl, const_cast<void*>(readable_data(*storage_of(*impl))), out);
-  } else {
-    Describer::describe(object, out, Access::kRead);
-  }
-}
 
 DLX_NOINLINE Block* export_any(PyObject* object, Access access);
 

@@ -32,6 +32,8 @@ TORCH_API Tensor fromDLPack(DLManagedTensor* src, std::function<void(void*)> del
 
 namespace torch_dlpack_ext {
 
+namespace py = dlx::python;
+
 using StoragePtr = c10::intrusive_ptr<c10::StorageImpl>;
 
 // How a Python tensor begins. Checked by the self-test.

@@ -1,7 +1,6 @@
 #include "torch_table.h"
 
 #include <atomic>
-#include <utility>
 
 #include <dlx/python/producer.h>
 
@@ -19,9 +18,20 @@ struct TorchProducer : dlx::python::ProducerBase {
   // Torch's __dlpack__ would export much of what we refuse, with wrong values.
   static constexpr bool kRefusalsAreFinal = true;
 
-  DLX_INLINE static void borrow(PyObject* object, DLTensor& out) { borrow_tensor(object, out); }
+  DLX_INLINE static void borrow(PyObject* object, DLTensor& out) {
+    if (const c10::TensorImpl* impl = Describer::find_tuned(object)) {
+      Describer::describe_tuned(*impl, writable_data(*storage_of(*impl)), out);
+    } else {
+      Describer::describe(object, out, Access::kWrite);
+    }
+  }
+  // Leaves a copy-on-write tensor shared.
   DLX_INLINE static void borrow_read_only(PyObject* object, DLTensor& out) {
-    borrow_tensor_read_only(object, out);
+    if (const c10::TensorImpl* impl = Describer::find_tuned(object)) {
+      Describer::describe_tuned(*impl, const_cast<void*>(readable_data(*storage_of(*impl))), out);
+    } else {
+      Describer::describe(object, out, Access::kRead);
+    }
   }
   DLX_INLINE static dlx::Tensor export_tensor(PyObject* object) {
     TvmFfiWatch::look();
@@ -41,13 +51,9 @@ struct TorchProducer : dlx::python::ProducerBase {
   static dlx::python::Ref wrap(const dlx::ValidView& view) {
     return to_python(alias(view, view.is_read_only()));
   }
-  static void adopt(PyObject* object, dlx::Tensor source) noexcept {
-    torch_dlpack_ext::adopt(object, std::move(source));
-  }
-  static dlx::Tensor allocate(const DLTensor& prototype) {
-    return torch_dlpack_ext::allocate(prototype);
-  }
-  static void* current_stream(DLDevice device) { return torch_dlpack_ext::current_stream(device); }
+  static constexpr auto adopt = torch_dlpack_ext::adopt;
+  static constexpr auto allocate = torch_dlpack_ext::allocate;
+  static constexpr auto current_stream = torch_dlpack_ext::current_stream;
 };
 
 }  // namespace

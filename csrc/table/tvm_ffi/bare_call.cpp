@@ -11,8 +11,6 @@
 namespace torch_dlpack_ext::binding {
 namespace {
 
-namespace py = dlx::python;
-
 PyObject* gil_name = nullptr;
 PyObject* gil_property = nullptr;               // which a subclass may override
 std::atomic<PyObject*> call_observer{nullptr};  // never freed

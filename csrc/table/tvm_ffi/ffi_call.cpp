@@ -11,8 +11,6 @@
 namespace torch_dlpack_ext {
 namespace {
 
-namespace py = dlx::python;
-
 thread_local const FfiOutcome* relayed = nullptr;
 
 template <size_t kCount>

@@ -69,11 +69,8 @@ class Call {
   Tensor allocate(const Range& shape, DLDataType dtype, DLDevice device) const {
     detail::check_rank(static_cast<int64_t>(std::size(shape)));
     const int64_t* sizes = std::data(shape);
-    DLTensor prototype{};
-    prototype.device = device;
-    prototype.ndim = static_cast<int32_t>(std::size(shape));
-    prototype.dtype = dtype;
-    prototype.shape = const_cast<int64_t*>(sizes);
+    const auto rank = static_cast<int32_t>(std::size(shape));
+    const DLTensor prototype{nullptr, device, rank, dtype, const_cast<int64_t*>(sizes), nullptr, 0};
     return table_.can_allocate() ? table_.allocate(prototype) : allocate_host(prototype);
   }
 

@@ -24,7 +24,14 @@ namespace detail {
 // after a failed import, so the stand-in lives until both sides are done with it.
 class Handover {
  public:
-  static Handover* create(Tensor tensor) { return new Handover(std::move(tensor)); }
+  explicit Handover(Tensor tensor) : tensor_(Tensor::adopt(tensor.release())) {
+    const View view = tensor_.view();
+    managed_ = {version_for(view.raw()), this,
+                [](DLManagedTensorVersioned* managed) {
+                  static_cast<Handover*>(managed->manager_ctx)->leave();
+                },
+                view.flags(), view.raw()};
+  }
 
   DLManagedTensorVersioned* managed() noexcept { return &managed_; }
 
@@ -37,15 +44,6 @@ class Handover {
   void abandon() noexcept { delete this; }
 
  private:
-  explicit Handover(Tensor tensor) : tensor_(Tensor::adopt(tensor.release())) {
-    const View view = tensor_.view();
-    managed_ = {version_for(view.raw()), this,
-                [](DLManagedTensorVersioned* managed) {
-                  static_cast<Handover*>(managed->manager_ctx)->leave();
-                },
-                view.flags(), view.raw()};
-  }
-
   Tensor tensor_;
   DLManagedTensorVersioned managed_{};
   std::atomic<int> sides_{2};
@@ -110,7 +108,7 @@ class Table {
   // producer that fails calls the deleter before it returns.
   Ref import_no_sync(Tensor tensor) const {
     const auto import = slot(&Api::managed_tensor_to_py_object_no_sync, "import");
-    detail::Handover* handover = detail::Handover::create(std::move(tensor));
+    auto* handover = new detail::Handover(std::move(tensor));
     void* object = nullptr;
     if (DLX_UNLIKELY(import(handover->managed(), &object) != 0 || object == nullptr)) {
       PythonError error;

@@ -146,22 +146,13 @@ DLX_INLINE Typed match_tensor(const View& view, const char* name, NamedSizes& na
   return {reinterpret_cast<Element*>(view.address()), sizes, strides};
 }
 
-// From a tensor's lowest address to the end of its highest element.
-struct ByteRange {
-  uintptr_t begin;
-  uintptr_t end;
-
-  DLX_INLINE bool meets(ByteRange other) const noexcept {
-    return begin < other.end && other.begin < end;
-  }
-};
-
-// Arbitrary for a strided tensor without elements.
+// From a tensor's lowest address to the end of its highest element. Arbitrary for a strided tensor
+// without elements.
 template <Role kRole, Strides kStrides, class T, auto... kAxes>
-DLX_INLINE ByteRange byte_range(const TypedTensor<kRole, kStrides, T, kAxes...>& tensor) noexcept {
+DLX_INLINE Addresses byte_range(const TypedTensor<kRole, kStrides, T, kAxes...>& tensor) noexcept {
   const auto first = reinterpret_cast<uintptr_t>(tensor.data());
   if constexpr (kStrides != Strides::kContiguous) {
-    ByteRange range{first, first + sizeof(T)};
+    Addresses range{first, first + sizeof(T)};
     for_each_index<sizeof...(kAxes)>([&](auto at) DLX_INLINE_LAMBDA {
       constexpr int kAxis = at;
       (tensor.stride(kAxis) < 0 ? range.begin : range.end) +=
@@ -178,8 +169,8 @@ DLX_INLINE ByteRange byte_range(const TypedTensor<kRole, kStrides, T, kAxes...>&
   }
 }
 template <class Typed>
-DLX_INLINE ByteRange byte_range(const std::optional<Typed>& tensor) noexcept {
-  return tensor ? byte_range(*tensor) : ByteRange{};
+DLX_INLINE Addresses byte_range(const std::optional<Typed>& tensor) noexcept {
+  return tensor ? byte_range(*tensor) : Addresses{};
 }
 
 // With a partial overlap, the result would depend on the order in which the kernel works.

@@ -105,10 +105,6 @@ class TypedCall {
   DLX_INLINE void for_each_input(const Visit& visit) const {
     detail::for_each_input<Kernel>(frame_, visit);
   }
-  template <Kind kKind, class Visit>
-  DLX_INLINE void for_each_input(const Visit& visit) const {
-    detail::for_each_input<Kernel, kKind>(frame_, visit);
-  }
 
   // Calls `visit` with the position and the View of each input and output that the caller gave.
   template <class Visit>
@@ -204,13 +200,13 @@ class TypedCall {
   // Holds each mutated argument against every other input, a pair of mutated ones only once.
   template <class Values>
   DLX_INLINE void check_overlaps(const Values& values) {
-    for_each_input<Kind::kInOut>([&](auto mutated) DLX_INLINE_LAMBDA {
+    detail::for_each_input<Kernel, Kind::kInOut>(frame_, [&](auto mutated) DLX_INLINE_LAMBDA {
       constexpr size_t kMutated = decltype(mutated)::value;
-      const ByteRange written = byte_range(std::get<kMutated>(values));
+      const Addresses written = byte_range(std::get<kMutated>(values));
       this->for_each_input([&](auto other) DLX_INLINE_LAMBDA {
         constexpr size_t kOther = decltype(other)::value;
         if constexpr (First::kParameters[kOther].kind == Kind::kIn || kOther > kMutated) {
-          if (DLX_UNLIKELY(written.meets(byte_range(std::get<kOther>(values))))) {
+          if (DLX_UNLIKELY(written.meet(byte_range(std::get<kOther>(values))))) {
             check_overlap(this->template argument<kMutated>(), this->name(kMutated),
                           this->template argument<kOther>(), this->name(kOther));
           }
@@ -225,10 +221,10 @@ class TypedCall {
     for_each_tensor([&](auto at, const View& view) DLX_INLINE_LAMBDA {
       constexpr size_t kAt = decltype(at)::value;
       if constexpr (First::kParameters[kAt].is_output()) {
-        const ByteRange written = byte_range(std::get<kAt>(values));
+        const Addresses written = byte_range(std::get<kAt>(values));
         this->for_each_tensor([&](auto other, const View& other_view) DLX_INLINE_LAMBDA {
           constexpr size_t kOther = decltype(other)::value;
-          if (kOther != kAt && DLX_UNLIKELY(written.meets(byte_range(std::get<kOther>(values))))) {
+          if (kOther != kAt && DLX_UNLIKELY(written.meet(byte_range(std::get<kOther>(values))))) {
             check_apart(view, this->name(kAt), other_view, this->name(kOther));
           }
         });
