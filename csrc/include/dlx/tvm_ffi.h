@@ -9,14 +9,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
-#include <iterator>
 #include <list>
 #include <new>
-#include <string>
 #include <string_view>
 #include <type_traits>
-#include <utility>
-#include <vector>
 
 #include "shapes/declaration.h"
 #include "tvm_ffi/tvm_ffi_frame.h"

@@ -4,9 +4,6 @@
 #include <dlx/core/overlap.h>
 #include <torch/csrc/Dtype.h>
 
-#include <algorithm>
-#include <utility>
-
 #include "../../table/torch/allocate.h"
 #include "../../table/torch/errors.h"
 #include "../../table/torch/import.h"

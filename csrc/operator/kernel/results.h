@@ -3,8 +3,6 @@
 
 #include "../dispatcher_internals.h"
 
-#include <cstddef>
-
 #include "../signature.h"
 #include "kernel.h"
 

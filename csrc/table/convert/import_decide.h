@@ -8,7 +8,6 @@
 #include <dlx/core/view.h>
 
 #include "../torch/devices.h"
-#include "../torch/errors.h"
 #include "../torch/import.h"
 
 namespace torch_dlpack_ext::binding {

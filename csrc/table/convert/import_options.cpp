@@ -2,8 +2,6 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <cstdint>
-
 #include <dlx/python/arguments.h>
 
 #include "../torch/devices.h"

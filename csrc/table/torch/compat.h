@@ -12,7 +12,6 @@
 
 #include <atomic>
 #include <optional>
-#include <utility>
 
 #include <dlx/core/abi.h>
 #include <dlx/python/stable_abi.h>

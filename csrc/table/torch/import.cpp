@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "aten_path.h"
-#include "describe.h"
 #include "devices.h"
 #include "dtypes.h"
 #include "errors.h"

@@ -3,7 +3,6 @@
 
 #include <complex>
 #include <cstdint>
-#include <iterator>
 #include <string>
 #include <type_traits>
 

@@ -1,13 +1,11 @@
 // Sole ownership of a managed tensor of either format.
 #pragma once
 
-#include <cstdint>
 #include <utility>
 
 #include "abi.h"
 #include "block.h"
 #include "error.h"
-#include "layout.h"
 #include "temporary.h"
 #include "view.h"
 

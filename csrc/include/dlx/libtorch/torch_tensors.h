@@ -15,8 +15,6 @@
 #include <cstdint>
 #include <exception>
 #include <optional>
-#include <string>
-#include <utility>
 #include <vector>
 
 #include "../core/device.h"

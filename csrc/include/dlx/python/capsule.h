@@ -5,7 +5,6 @@
 
 #include <cstring>
 #include <optional>
-#include <utility>
 
 #include "../core/error.h"
 #include "../core/tensor.h"

@@ -3,7 +3,6 @@
 
 #include "object.h"
 
-#include <cstdint>
 #include <utility>
 
 #include "../core/device.h"

@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "../core/builder.h"
-#include "../core/device.h"
 #include "../core/error.h"
 #include "../core/tensor.h"
 #include "guard.h"

@@ -1,7 +1,6 @@
 // The declaration that follows from a typed kernel's signature.
 #pragma once
 
-#include <cstddef>
 #include <optional>
 #include <string>
 #include <string_view>
