@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,6 +77,62 @@ def _mismatch(real: torch.Tensor, fake: torch.Tensor) -> str | None:
     return None
 
 
+def _call_checked(
+    kernel: OwnKernel, overload: Any, has_fake: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    signature = kernel.signature
+    bound = zip(signature.parameters, signature.bind(args, kwargs), strict=True)
+    values = {each.name: value for each, value in bound}
+    # Reading a tensor waits for the GPU, which would spoil a graph's capture.
+    on_gpu = any(tensor.is_cuda for tensor in tensors_in(*values.values()))
+    captured = on_gpu and torch.cuda.is_current_stream_capturing()
+    tensors = [(p, t) for p in signature.parameters for t in tensors_in(values[p.name])]
+    dense = [(each, tensor) for each, tensor in tensors if _is_dense(tensor)]
+    mutated = [tensor for each, tensor in dense if each.is_mutated]
+    before = [
+        (
+            each.name,
+            tensor,
+            (tensor.shape, tensor.stride()),
+            _bytes_of(tensor),
+            _may_change(tensor, mutated),
+        )
+        for each, tensor in dense
+        if not each.is_mutated and not captured and not any(tensor is other for other in mutated)
+    ]
+    # Without the Python key, the call of the fake would reach the real kernel.
+    has_fake &= len(dense) == len(tensors) and torch_internals.can_enter_modes()
+    promised = _promised_result(overload, values) if has_fake else None
+    result = kernel.call(*args, **kwargs)
+    for name, tensor, layout, content, excused in before:
+        if (tensor.shape, tensor.stride()) != layout or (
+            (_bytes_of(tensor) != content) & ~excused
+        ).any():
+            raise RuntimeError(
+                f"{overload.name()} changed its argument {name!r}, which it does not declare as "
+                f"mutated; add {name!r} to mutates_args, and mark it Tensor(a!) in a written schema"
+            )
+    if not has_fake:
+        return result
+    reals, fakes = (
+        tensors_in(*each) if isinstance(each, tuple) else tensors_in(each)
+        for each in (result, promised)
+    )
+    problems = [
+        f"result {at} has {found}"
+        for at, found in enumerate(map(_mismatch, reals, fakes))
+        if found is not None
+    ]
+    if len(reals) != len(fakes):
+        problems = [f"it returned {len(reals)} tensors, but its fake returns {len(fakes)}"]
+    if problems:
+        raise RuntimeError(
+            f"{overload.name()}: {problems[0]}; make the function of register_fake, "
+            "or the entry of `outputs`, describe what the kernel returns"
+        )
+    return result
+
+
 class CheckedKernel(Kernel):
     obstacle = "TORCH_DLPACK_EXT_CHECK_OPS is set"
 
@@ -85,58 +141,4 @@ class CheckedKernel(Kernel):
         self._kernel, self._overload, self._has_fake = kernel, overload, has_fake
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        kernel, overload, signature = self._kernel, self._overload, self.signature
-        bound = zip(signature.parameters, signature.bind(args, kwargs), strict=True)
-        values = {each.name: value for each, value in bound}
-        # Reading a tensor waits for the GPU, which would spoil a graph's capture.
-        on_gpu = any(tensor.is_cuda for tensor in tensors_in(*values.values()))
-        captured = on_gpu and torch.cuda.is_current_stream_capturing()
-        tensors = [(p, t) for p in signature.parameters for t in tensors_in(values[p.name])]
-        dense = [(each, tensor) for each, tensor in tensors if _is_dense(tensor)]
-        mutated = [tensor for each, tensor in dense if each.is_mutated]
-        before = [
-            (
-                each.name,
-                tensor,
-                (tensor.shape, tensor.stride()),
-                _bytes_of(tensor),
-                _may_change(tensor, mutated),
-            )
-            for each, tensor in dense
-            if not each.is_mutated
-            and not captured
-            and not any(tensor is other for other in mutated)
-        ]
-        # Without the Python key, the call of the fake would reach the real kernel.
-        has_fake = (
-            self._has_fake() and len(dense) == len(tensors) and torch_internals.can_enter_modes()
-        )
-        promised = _promised_result(overload, values) if has_fake else None
-        result = kernel.call(*args, **kwargs)
-        for name, tensor, layout, content, excused in before:
-            if (tensor.shape, tensor.stride()) != layout or (
-                (_bytes_of(tensor) != content) & ~excused
-            ).any():
-                raise RuntimeError(
-                    f"{overload.name()} changed its argument {name!r}, which it does not declare as "
-                    f"mutated; add {name!r} to mutates_args, and mark it Tensor(a!) in a written schema"
-                )
-        if not has_fake:
-            return result
-        reals, fakes = (
-            tensors_in(*each) if isinstance(each, tuple) else tensors_in(each)
-            for each in (result, promised)
-        )
-        problems = [
-            f"result {at} has {found}"
-            for at, found in enumerate(map(_mismatch, reals, fakes))
-            if found is not None
-        ]
-        if len(reals) != len(fakes):
-            problems = [f"it returned {len(reals)} tensors, but its fake returns {len(fakes)}"]
-        if problems:
-            raise RuntimeError(
-                f"{overload.name()}: {problems[0]}; make the function of register_fake, "
-                "or the entry of `outputs`, describe what the kernel returns"
-            )
-        return result
+        return _call_checked(self._kernel, self._overload, self._has_fake(), args, kwargs)
