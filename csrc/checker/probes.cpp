@@ -9,10 +9,7 @@
 
 namespace {
 
-int to_pointer(PyObject* number, void* out) {
-  *static_cast<void**>(out) = PyLong_AsVoidPtr(number);
-  return PyErr_Occurred() == nullptr ? 1 : 0;
-}
+using Address = unsigned long long;  // the format "K"
 
 // (return code, the pending exception or None)
 PyObject* outcome(int code) {
@@ -31,25 +28,22 @@ void count_call(DLManagedTensorVersioned* managed) {
 }
 
 PyObject* call_slot(PyObject* /*self*/, PyObject* args) {
-  void* slot = nullptr;
-  void* in = nullptr;
-  void* out = nullptr;
-  if (PyArg_ParseTuple(args, "O&O&O&", to_pointer, &slot, to_pointer, &in, to_pointer, &out) == 0) {
-    return nullptr;
-  }
-  return outcome(reinterpret_cast<int (*)(void*, void*)>(slot)(in, out));
+  Address slot = 0;
+  Address in = 0;
+  Address out = 0;
+  if (PyArg_ParseTuple(args, "KKK", &slot, &in, &out) == 0) return nullptr;
+  const auto call = reinterpret_cast<int (*)(void*, void*)>(slot);
+  return outcome(call(reinterpret_cast<void*>(in), reinterpret_cast<void*>(out)));
 }
 
 PyObject* call_stream_slot(PyObject* /*self*/, PyObject* args) {
-  void* slot = nullptr;
-  void* out = nullptr;
+  Address slot = 0;
+  Address out = 0;
   int type = 0;
   int id = 0;
-  if (PyArg_ParseTuple(args, "O&iiO&", to_pointer, &slot, &type, &id, to_pointer, &out) == 0) {
-    return nullptr;
-  }
+  if (PyArg_ParseTuple(args, "KiiK", &slot, &type, &id, &out) == 0) return nullptr;
   const auto call = reinterpret_cast<int (*)(DLDeviceType, int32_t, void**)>(slot);
-  return outcome(call(static_cast<DLDeviceType>(type), id, static_cast<void**>(out)));
+  return outcome(call(static_cast<DLDeviceType>(type), id, reinterpret_cast<void**>(out)));
 }
 
 PyObject* counting_deleter(PyObject* /*self*/, PyObject* /*unused*/) {

@@ -1,6 +1,5 @@
-// Shows, before the table is attached, that this library and the running torch agree on all that
-// we read from a tensor or write to one. Torch's side is asked through Python, so that none of it
-// passes through the declarations that we compile.
+// Covers all that we read from a tensor or write to one. Torch's side is asked through Python, so
+// that none of it passes through the declarations that we compile.
 #include "self_test.h"
 
 #include <complex>

@@ -42,9 +42,8 @@ uint64_t key_named(std::string_view name) {
 }
 
 bool is_python_fake(PyObject* object) {
-  using dlx::python::checked;
-  const auto module = checked(PyImport_ImportModule("torch._subclasses.fake_tensor"));
-  const auto type = checked(PyObject_GetAttrString(module.get(), "FakeTensor"));
+  const auto module = py::checked(PyImport_ImportModule("torch._subclasses.fake_tensor"));
+  const auto type = py::checked(PyObject_GetAttrString(module.get(), "FakeTensor"));
   return PyType_Check(type.get()) &&
          PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.get())) != 0;
 }

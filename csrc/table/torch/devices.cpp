@@ -25,8 +25,7 @@ constexpr DevicePair kDevicePairs[] = {
 }  // namespace
 
 void Devices::initialize() {
-  using dlx::python::checked;
-  const auto version = checked(PyImport_ImportModule("torch.version"));
+  const auto version = py::checked(PyImport_ImportModule("torch.version"));
   const auto built_with = [&](const char* toolkit) {
     const auto release = dlx::python::optional_attribute(version.get(), toolkit);
     return release && release.get() != Py_None;
@@ -36,9 +35,10 @@ void Devices::initialize() {
   // The loader knows a switch's spellings. A program that loads us by path need not have it.
   // NOLINTNEXTLINE(concurrency-mt-unsafe)
   if (std::getenv("TORCH_DLPACK_EXT_FORCE_ATEN") != nullptr) {
-    const auto settings = checked(PyImport_ImportModule("_torch_dlpack_ext.settings"));
+    const auto settings = py::checked(PyImport_ImportModule("_torch_dlpack_ext.settings"));
     force_aten_ =
-        checked(PyObject_CallMethod(settings.get(), "is_set", "s", "FORCE_ATEN")).get() == Py_True;
+        py::checked(PyObject_CallMethod(settings.get(), "is_set", "s", "FORCE_ATEN")).get() ==
+        Py_True;
   }
 }
 

@@ -154,11 +154,10 @@ inline c10::DeleterFnPtr find_blob_deleter() {
 
 // The deleter of a storage's slice, which torch.load(mmap=True) makes. Asked of the running torch.
 inline c10::DeleterFnPtr find_slice_deleter() {
-  using dlx::python::checked;
-  const auto torch = checked(PyImport_ImportModule("torch"));
-  const auto whole = checked(PyObject_CallMethod(torch.get(), "UntypedStorage", "i", 1));
-  const auto part = checked(PySequence_GetSlice(whole.get(), 0, 1));
-  const auto address = checked(PyObject_GetAttrString(part.get(), "_cdata"));
+  const auto torch = py::checked(PyImport_ImportModule("torch"));
+  const auto whole = py::checked(PyObject_CallMethod(torch.get(), "UntypedStorage", "i", 1));
+  const auto part = py::checked(PySequence_GetSlice(whole.get(), 0, 1));
+  const auto address = py::checked(PyObject_GetAttrString(part.get(), "_cdata"));
   auto* storage = static_cast<c10::StorageImpl*>(PyLong_AsVoidPtr(address.get()));
   if (storage == nullptr) throw dlx::python::PythonError();
   return storage->data_ptr().get_deleter();

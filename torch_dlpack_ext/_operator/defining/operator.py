@@ -98,7 +98,8 @@ class CustomOp(_TorchDefinition):
             declared, fields = self._declaration, vars(self)
             outputs = tuple(declared.outputs.given.items())
             formulas = fields[BACKWARD_KEY], fields[SETUP_KEY], fields.get(JVP_KEY)
-            texts = declared.shapes.texts() if declared.shapes else ()
+            operands = declared.shapes.inputs + declared.shapes.outputs if declared.shapes else ()
+            texts = tuple((each.name, each.text) for each in operands)
             recorded = declared.signature.recorded
             rules = self._kernels.fake, formulas, tuple(self._kernels.autocast.items())
             return declared.schema, outputs, texts, recorded, rules

@@ -77,9 +77,6 @@ class Shapes:
                         "size; use a name from an input"
                     )
 
-    def texts(self) -> tuple[tuple[str, str], ...]:
-        return tuple((each.name, each.text) for each in (*self.inputs, *self.outputs))
-
     def match(self, values: Sequence[Any]) -> NamedSizes:
         """`values` are the operator's arguments. Raises where they do not fit."""
         sizes = NamedSizes(self.owner)
