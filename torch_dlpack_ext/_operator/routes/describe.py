@@ -99,7 +99,7 @@ class Spec:
     def _read_versions(self, entry: Entry) -> dict[str, bool]:
         if entry is None:
             return {}
-        function = entry[0] if entry else None
+        function: Any = entry[0] if entry else None
         is_known = isinstance(_owner_of(function), VersionKernel) or (
             torch_kernels.is_version_kernel(function) and not self.signature.returns_a_view
         )
