@@ -1,6 +1,5 @@
-// Shows, before the table is attached, that this library and the running torch agree on all that
-// we read from a tensor or write to one. Torch's side is asked through Python, so that none of it
-// passes through the declarations that we compile.
+// Covers all that we read from a tensor or write to one. Torch's side is asked through Python, so
+// that none of it passes through the declarations that we compile.
 #include "self_test.h"
 
 #include <complex>
@@ -17,8 +16,6 @@
 
 namespace torch_dlpack_ext {
 namespace {
-
-namespace py = dlx::python;
 
 void expect(bool holds, const char* what) {
   if (!holds) dlx::fail(dlx::ErrorKind::kRuntime, "self-test: torch disagrees about ", what);

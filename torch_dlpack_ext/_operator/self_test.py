@@ -4,14 +4,12 @@ Each kind of operator is called on our routes and through the dispatcher. Where 
 torch has changed a rule, and all calls take the registered route.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,7 +19,7 @@ from . import compiler_internals, torch_internals, torch_kernels
 from .defining import definition
 from .defining.level import Level
 from .defining.operator import CustomOp
-from .native import lock, native, unseen
+from .native import lock, native, required_native, unseen
 from .routes import idle
 from .routes.attach import Attachment, find_overload
 from .schema.declaration import Declaration
@@ -38,13 +36,6 @@ class Verdict:
     level: Level
     problem: str | None = None
     """Why the level is not the highest."""
-
-
-class _Layout(NamedTuple):
-    name: str
-    overload_name: str
-    plain: Callable[[], None]
-    keyed: Callable[[], None]
 
 
 class _DisagreementError(Exception):
@@ -115,14 +106,13 @@ def _test_own_kernels() -> None:
 
 
 def _test_direct_route() -> None:
-    module, probe = native(), _Probe()
-    assert module is not None
-    layout = _Layout(f"{OUR_NAMESPACE}::layout", "", plain=lambda: None, keyed=lambda: None)
+    module, probe = required_native(), _Probe()
+    plain, keyed = (lambda: None), (lambda: None)
     others = torch.library.Library(OUR_NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
     others.define(f"layout{_FUNCTIONAL}")  # type: ignore[no-untyped-call]
-    others.impl("layout", layout.plain, "CPU")  # type: ignore[no-untyped-call]
-    others.impl("layout", layout.keyed, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
-    if not module.recognise_kernels(layout):
+    others.impl("layout", plain, "CPU")  # type: ignore[no-untyped-call]
+    others.impl("layout", keyed, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
+    if not module.recognise_kernels(f"{OUR_NAMESPACE}::layout", plain, keyed):
         raise _DisagreementError("the dispatcher holds Python kernels in another form")
     others.define(f"defined{_MUTATING}")  # type: ignore[no-untyped-call]
     others.impl("defined", probe.kernel, "CPU")  # type: ignore[no-untyped-call]

@@ -2,8 +2,6 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <cstdint>
-
 #include <dlx/python/arguments.h>
 
 #include "../torch/devices.h"
@@ -11,8 +9,6 @@
 
 namespace torch_dlpack_ext::binding {
 namespace {
-
-namespace py = dlx::python;
 
 // Anything that torch.device() takes. Without an index it is the backend's current device.
 c10::Device read_target(PyObject* value) {

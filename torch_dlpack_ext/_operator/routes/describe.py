@@ -3,8 +3,6 @@
 Our own operators and other people's are read alike, so an override of either is followed.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
@@ -21,10 +19,6 @@ from .lane import Assumption, FillsBuffers, Lane
 # A Python kernel and whether it takes the dispatch keys; None for an entry that passes the call
 # on; False for anything else.
 Entry = tuple[Callable[..., Any], bool] | Literal[False] | None
-
-
-def _function_of(entry: Entry) -> Any:
-    return entry[0] if entry else None
 
 
 def _owner_of(function: object) -> object:
@@ -105,7 +99,7 @@ class Spec:
     def _read_versions(self, entry: Entry) -> dict[str, bool]:
         if entry is None:
             return {}
-        function = _function_of(entry)
+        function: Any = entry[0] if entry else None
         is_known = isinstance(_owner_of(function), VersionKernel) or (
             torch_kernels.is_version_kernel(function) and not self.signature.returns_a_view
         )

@@ -1,7 +1,5 @@
 """The declared shapes of a kernel's arguments, from `shapes` or from a typed kernel."""
 
-from __future__ import annotations
-
 import dataclasses
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -78,9 +76,6 @@ class Shapes:
                         f"the output {output.name!r} has the axis {axis.text}, which gives no "
                         "size; use a name from an input"
                     )
-
-    def texts(self) -> tuple[tuple[str, str], ...]:
-        return tuple((each.name, each.text) for each in (*self.inputs, *self.outputs))
 
     def match(self, values: Sequence[Any]) -> NamedSizes:
         """`values` are the operator's arguments. Raises where they do not fit."""
