@@ -12,6 +12,7 @@ NATIVE_SOURCES = $(shell find benchmarks csrc examples tests -name build -prune 
                    \( -name '*.cpp' -o -name '*.cu' -o -name '*.h' \) -print)
 FUZZ_RUNS ?= 10000000
 SOAK_SECONDS ?= 60
+VALUE_TESTS := buffers compiled_views defaults gradients in_place out pickle shapes stored transforms
 TRITON ?= 3.5 3.6 3.7 3.8 3.9
 # PyPI's torch for Linux is a CUDA build of gigabytes. With uv on the path and UV_TORCH_BACKEND=cpu,
 # every environment but .envs/cuda gets PyTorch's own CPU build.
@@ -22,15 +23,25 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH):$(CURDIR)/.envs/nvcc/bin
 export TORCH_DLPACK_EXT_CACHE_DIR ?= $(CURDIR)/build/cache
 
-.PHONY: demo test neighbours cuda gpu matrix environments nvcc lint docs reference format bench opinfo views tvm-ffi triton mutants fuzz soak sanitize library
+.PHONY: demo test test-all fallbacks neighbours cuda gpu matrix environments nvcc lint docs reference format bench opinfo views tvm-ffi triton mutants fuzz soak sanitize library
 
 demo: library
 	$(BIN)/python examples/tvm_ffi_kernel/demo.py
 	$(BIN)/python examples/operators/demo.py
 
 test: library
+	DIFFERENTIAL_STEP=3 $(PYTEST) -m "not slow"
+
+# With the slow tests, all seeded programs, and both ways that a user's machine may fall back to.
+test-all: library fallbacks
+	$(BIN)/python -m tools.matrix --no-test 2.16
 	$(PYTEST)
+
+# The table's contract on the ATen path, and the values of operators without our library.
+fallbacks: library
 	TORCH_DLPACK_EXT_FORCE_ATEN=1 $(PYTEST) -m "contract and not once"
+	TORCH_DLPACK_EXT_DISABLE=1 $(PYTEST) -m "not once and not slow" -k "not accelerated" \
+	  $(VALUE_TESTS:%=tests/operators/test_%.py)
 
 neighbours: .envs/neighbours/ready
 	$(NEIGHBOURS_PYTHON) -m torch_dlpack_ext build > /dev/null

@@ -65,7 +65,11 @@ def without_times(output):
     return re.sub(r" *\d+\.\d+", " <time>", output)
 
 
-@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(it, marks=[pytest.mark.slow] * ("cpp" in it.name)) for it in TUTORIALS],
+    ids=lambda page: page.name,
+)
 def test_a_tutorial_as_written(page, tmp_path):
     steps = re.findall(r"(?:Save this as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", page.read_text(), re.S)
     assert steps[-1][1] == "text"

@@ -83,7 +83,7 @@ def main() -> None:
     if sys.argv[1:]:
         run(*pytest, *sys.argv[1:])
         return
-    run(*pytest, "-m", "not once", *TESTS)
+    run(*pytest, "-m", "not once and not slow", *TESTS)
     run(*pytest, "-m", "contract and not once", *TESTS, TORCH_DLPACK_EXT_FORCE_ATEN="1")
 
 

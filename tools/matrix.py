@@ -71,7 +71,7 @@ def test(python: Path) -> None:
     pytest = [python, "-m", "pytest", "-q", "-n2", "-m"]
     # Importing a module that does not say that it is safe would turn the GIL back on.
     no_gil = {"PYTHON_GIL": "0"} if "t-" in python.parent.parent.name else {}
-    run(*pytest, "not once", **no_gil, DIFFERENTIAL_STEP="3")
+    run(*pytest, "not once and not slow", **no_gil, DIFFERENTIAL_STEP="3")
     run(*pytest, "contract and not once", **no_gil, TORCH_DLPACK_EXT_FORCE_ATEN="1")
 
 

@@ -26,7 +26,7 @@ def main() -> int:
             raise SystemExit(
                 f"error: {library.strip()} has no sanitiser and comes first; remove it"
             )
-        tests = [sys.executable, "-m", "pytest", "-q", "-n2", "-m", "not once"]
+        tests = [sys.executable, "-m", "pytest", "-q", "-n2", "-m", "not once and not slow"]
         return subprocess.call([*tests, *(sys.argv[1:] or TESTS)], env=variables, cwd=cxx.ROOT)
 
 

@@ -113,4 +113,4 @@ jobs:
           python -c "import torch, rmsnorm; assert rmsnorm.rmsnorm(torch.full((2,), 3.0), torch.ones(2), 0).tolist() == [1, 1]"
         env:
           CXX: ${{ runner.os == 'Windows' && 'cl' || 'c++' }}
-      - run: python -m pytest -q -rs -n auto -m "not once" ${{ matrix.tests }}
+      - run: python -m pytest -q -rs -n auto -m "not once and not slow" ${{ matrix.tests }}

@@ -1,7 +1,7 @@
 // Autotuner.run for a key that Triton has tuned. It remembers nothing: the tuner's own cache does.
 #pragma once
 
-#include "call.h"
+#include "python_calls.h"
 
 #include "../table/torch/describe.h"
 

@@ -2,7 +2,7 @@
 // only where Triton's own key is the same. It holds the address of no object that can die.
 #pragma once
 
-#include "call.h"
+#include "python_calls.h"
 
 #include <cstdint>
 #include <cstring>

@@ -4,7 +4,7 @@
 // dies with that cache, and the kernel is looked up where Triton would look.
 #pragma once
 
-#include "call.h"
+#include "python_calls.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>

@@ -43,6 +43,7 @@ def test_a_bad_target():
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "words"),
     [
@@ -74,6 +75,7 @@ def test_torch_means_the_callers_table():
         check("torch")
 
 
+@pytest.mark.slow
 def test_slow_samples_are_no_hang():
     rules = []
     report = check("support.faulty:slow_parameter", time_limit=1.5, progress=rules.append)

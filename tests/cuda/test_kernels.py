@@ -7,7 +7,7 @@ import tvm_ffi
 import torch_dlpack_ext
 from support import NATIVE
 from support.extras import require_program
-from support.gpu import FRESH, being_written, needs_kernels, needs_nvidia
+from support.gpu import DEVICES, FRESH, being_written, needs_kernels, needs_nvidia
 from support.taken import assert_bare_calls_are_as_on_stock_torch
 from tools import cxx
 
@@ -23,6 +23,7 @@ def multiply_add():
     return tvm_ffi.load_module(str(library)).multiply_add
 
 
+@pytest.mark.skipif(not DEVICES, reason="needs CUDA")
 def test_bare_calls_get_the_streams_that_they_do_on_stock_torch():
     streams = assert_bare_calls_are_as_on_stock_torch(BARE_CALLS_DEVICE="cuda")["streams"]
     assert "first" in str(streams[0]) and "first" not in str(streams[1])

@@ -24,7 +24,8 @@ WITH_PYTHON = [*ALONE, f"-isystem{cxx.PYTHON_INCLUDE}"]
 TVM_FFI = [flag for flag in cxx.tvm_ffi_flags() if flag.startswith("-isystem")]
 
 
-@pytest.fixture(params=["g++", "clang++"])
+# Other tests compile the kit with g++.
+@pytest.fixture(params=[pytest.param("g++", marks=pytest.mark.slow), "clang++"])
 def check_syntax(request, tmp_path):
     require_program(request.param)
 

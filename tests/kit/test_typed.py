@@ -287,7 +287,7 @@ def test_stubs_show_the_constraints(kernels):
     assert "scale: float = 1.0" in stub and "Adds to y." in stub
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_the_kit_is_a_cmake_subproject(tmp_path):
     source = cxx.ROOT / "examples/typed"
     run("cmake", "-S", source, "-B", tmp_path, "-GNinja", f"-DPython_EXECUTABLE={sys.executable}")

@@ -51,6 +51,7 @@ def test_both_directions_are_repeatable():
 
 
 def test_a_consumer_keeps_using_the_table_after_uninstall():
+    install(protocol=False)  # so that tvm-ffi makes its own calls, and caches the table
     echo(torch.ones(1))
     uninstall()
     assert echo(torch.arange(3)).tolist() == [0, 1, 2]

@@ -76,6 +76,7 @@ def test_a_build_leaves_the_users_files_alone(installation):
     assert [path.name for path in folder.iterdir() if path.is_dir()] == ["build-release"]
 
 
+@pytest.mark.slow
 def test_eight_ranks_share_a_real_build_on_an_odd_path_without_ninja(tmp_path):
     installation = Installation(tmp_path / "l'été à Zürich")
     tools = tmp_path / "tools"
@@ -91,6 +92,7 @@ def test_eight_ranks_share_a_real_build_on_an_odd_path_without_ninja(tmp_path):
     assert sorted(left) == [".log", ".so", ".so"]  # with the checker's probes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["the importer", "its group"])
 def test_a_killed_build_blocks_nobody(installation, kill):
     installation.hold.touch()
@@ -107,6 +109,7 @@ def test_a_killed_build_blocks_nobody(installation, kill):
     assert "waiting" not in survivor.result()["stderr"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["ENOLCK", "ENOSYS"])
 def test_two_hosts_without_locks_build_privately(installation, code):
     no_locks = (
@@ -166,6 +169,7 @@ def test_a_library_that_fails_only_in_this_program_is_built_once(installation):
     assert installation.compilations == 1
 
 
+@pytest.mark.slow
 def test_a_torch_that_breaks_the_operators_still_gets_the_table(installation):
     source = installation.sources / "csrc/operator/dispatcher_internals.h"
     source.write_text(f"#error this torch has changed\n#include <gone>\n{source.read_text()}")

@@ -67,6 +67,7 @@ def test_an_editable_install_whose_clone_is_gone(fresh, installation):
     assert_torch_imports(fresh, TORCH_DLPACK_EXT_DISABLE=1)
 
 
+@pytest.mark.slow
 def test_damage_to_each_installed_file_and_a_killed_pip(fresh, installation):
     def pip(*arguments):
         moments = fresh.run("-c", WATCHED_PIP, fresh.site, *arguments).stdout.splitlines()[-1]

@@ -25,6 +25,7 @@ def test_the_pages_excerpts_are_from_the_examples():
         assert any(text.strip() in path.read_text() for path in files), text
 
 
+@pytest.mark.slow
 def test_from_a_kernel_to_a_program_without_python(fresh, installation, tmp_path):
     fresh.pip_install(fresh.distribution("wheel"))
     shutil.rmtree(installation.sources)

@@ -39,6 +39,7 @@ def test_git_url_with_a_safe_path(fresh, installation):
     fresh.assert_runs_the_readme()
 
 
+@pytest.mark.slow
 def test_torch_that_is_only_on_the_python_path(fresh, installation, tmp_path):
     elsewhere = fresh.site.rename(tmp_path / "elsewhere")
     fresh.site.mkdir()
@@ -46,11 +47,13 @@ def test_torch_that_is_only_on_the_python_path(fresh, installation, tmp_path):
     assert fresh.status(PYTHONPATH=elsewhere)["autoloaded"]
 
 
+@pytest.mark.slow
 def test_sdist(fresh):
     fresh.pip_install(fresh.distribution("sdist"))
     fresh.assert_compiled_during_install()
 
 
+@pytest.mark.slow
 def test_before_torch_is_installed(fresh, installation):
     fresh.link(OUR_SITE, only="pip*")
     fresh.pip_install("--no-deps", installation.sources)
@@ -73,7 +76,10 @@ def test_without_a_compiler_the_install_succeeds_and_says_why(fresh, installatio
     assert b"NO_BUILD=maybe' is neither on nor off" in seen
     log = fresh.site / "_torch_dlpack_ext/lib/install.log"
     assert "/nonexistent/c++ was not found" in log.read_text()
-    fresh.assert_builds_at_first_import(f"there is no C++ compiler; the compiler's log is {log}")
+    reason = fresh.status(check=False, CXX=changes["CXX"])["reason"]
+    assert f"built none because there is no C++ compiler; the compiler's log is {log}" in reason
+    assert "compiler" not in fresh.status(check=False)["reason"]  # now there is one
+    fresh.run("-W", "error::RuntimeWarning", "-c", "import torch_dlpack_ext")
 
 
 def test_a_wheel_has_only_what_the_clone_has_now(fresh, installation):
@@ -101,6 +107,7 @@ def test_a_wheel_takes_libraries_that_are_already_built(fresh, installation):
         fresh.distribution("wheel", TORCH_DLPACK_EXT_BUILD_FOR=installation.sources)
 
 
+@pytest.mark.slow
 def test_wheel_for_two_torches_needs_no_compiler(installation):
     other_site = next(cxx.ROOT.glob(f".envs/2.16*/{SITE}"), None)
     if torch.__version__.startswith("2.16"):
@@ -125,6 +132,7 @@ def test_wheel_for_two_torches_needs_no_compiler(installation):
         assert Path(state["library"]).is_relative_to(fresh.site)
 
 
+@pytest.mark.slow
 def test_examples_against_the_installed_wheel(fresh, installation, tmp_path):
     fresh.pip_install(fresh.distribution("wheel"))
     shutil.rmtree(installation.sources)

@@ -41,6 +41,7 @@ def test_the_manuals_command_after_a_plain_install(fresh, installation):
     fresh.assert_compiled_during_install()
 
 
+@pytest.mark.slow
 def test_the_manuals_project_that_matches_the_runtime(fresh, installation, tmp_path):
     project = tmp_path / "project"
     project.mkdir()

@@ -22,7 +22,9 @@ def ops():
     return view_programs.our_operators()
 
 
-@pytest.mark.parametrize("part", range(2 * TIMES))
+@pytest.mark.parametrize(
+    "part", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 2 * TIMES))]
+)
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", INDUCTOR])
 def test_seeded_programs_give_the_values_of_torchs_own_operators(ops, backend, part):
     count = SEEDS[backend] // 2
@@ -97,7 +99,7 @@ def results_of(program, ops):
     return [kv.tolist(), *(each is None or each.tolist() for each in results)]
 
 
-@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.once), True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_programs_that_inductor_gets_wrong_for_torchs_custom_op(ops, dynamic):
     for program in IN_PLACE + OTHERS:
         compiled = torch.compile(program, dynamic=dynamic, fullgraph=True)

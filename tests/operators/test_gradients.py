@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from support import SANITIZED, needs_torch, run_python
-from support.operators import define, leaf, python_frames_of, route_of, through_dispatcher
+from support.operators import (
+    define,
+    leaf,
+    need_library,
+    python_frames_of,
+    route_of,
+    through_dispatcher,
+)
 from torch_dlpack_ext import accelerate, custom_op
 from torch_dlpack_ext.conformance._raw import resident_bytes
 
@@ -251,7 +258,7 @@ def test_a_very_long_graph_is_freed_on_a_small_stack():
     assert first[0]() is None
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_million_steps_leak_nothing():
     def train(chains):
         for _ in range(chains):
@@ -275,6 +282,7 @@ def test_a_million_steps_leak_nothing():
 
 
 def test_only_the_operator_may_run_its_forward():
+    need_library()
     operator = define(cube)
     node = operator(leaf(1)).grad_fn
     with pytest.raises(RuntimeError, match="call the operator"):

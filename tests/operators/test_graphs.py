@@ -137,11 +137,14 @@ def test_inductor_with_dynamic_shapes_calls_the_kernel_directly(example):
             torch.testing.assert_close(compiled(x, weight), expected)
     with profile() as result:
         compiled(x, weight)
-    assert [row["direct_share"] for row in json.loads(result.to_json())["operators"]] == [1] * 3
+    rows = json.loads(result.to_json())["operators"]
+    assert [row["direct_share"] for row in rows if "::" in row["operator"]] == [1] * 3
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("form", ["eager", "compiled", "exported"])
+@pytest.mark.parametrize(
+    "form", ["eager", pytest.param("compiled", marks=pytest.mark.slow), "exported"]
+)
 def test_a_llama_trains_to_the_same_weights(example, form):
     def trained(model):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -11,7 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from support import needs_torch, run_python
-from support.operators import define, is_direct, leaf, python_frames_of, through_dispatcher, unseen
+from support.operators import (
+    define,
+    is_direct,
+    leaf,
+    need_library,
+    python_frames_of,
+    through_dispatcher,
+    unseen,
+)
 from torch_dlpack_ext import custom_op, from_dlpack
 
 X = torch.arange(4.0).view(2, 2)
@@ -238,6 +246,7 @@ def test_it_follows_the_operators_kernels_and_bumps_its_other_arguments(form):
 
 
 def test_a_second_definition_takes_over(form):
+    need_library()  # without it, an old overload is as stale as on stock torch
     for value in (1, 2):
         operator = custom_op(
             "test::again",

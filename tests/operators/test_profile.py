@@ -249,7 +249,8 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("autoload", [pytest.param(1, marks=pytest.mark.once), 0])
+@pytest.mark.once
+@pytest.mark.parametrize("autoload", [1, pytest.param(0, marks=pytest.mark.slow)])
 def test_the_program_runs_as_under_python(tmp_path, autoload):
     (tmp_path / "program.py").write_text(AS_UNDER_PYTHON)
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.was_customized = True")

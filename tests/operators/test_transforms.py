@@ -10,6 +10,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 from support import needs_torch
 from support.operators import FORMS, define, leaf, unseen
+from torch_dlpack_ext import status
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 X, W = leaf(3).detach(), leaf(3).detach().flip(0)
@@ -211,8 +212,12 @@ def test_compiled_transforms(fullgraph, backend):
     operator = cubing()
     for name in ("grad", "nested grad", "per sample", "jvp", "dual tensors"):
         transform = (REVERSE | FORWARD)[name]
-        found = torch.compile(transform, backend=backend, fullgraph=fullgraph)(operator)
-        torch.testing.assert_close(found, transform(reference))
+        compiled = torch.compile(transform, backend=backend, fullgraph=fullgraph)
+        if name == "dual tensors" and not status().active:
+            with pytest.raises(Exception, match="build our library"):
+                compiled(operator)
+        else:
+            torch.testing.assert_close(compiled(operator), transform(reference))
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

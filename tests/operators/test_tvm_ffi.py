@@ -288,7 +288,8 @@ def test_threads_errors_and_a_million_calls_leak_nothing():
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("version", "variables"), [("0.1.9.*", {}), ("0.1.8.post2", {"UNKNOWN_TVM_FFI": 1})]
+    ("version", "variables"),
+    [pytest.param("0.1.9.*", {}, marks=pytest.mark.slow), ("0.1.8.post2", {"UNKNOWN_TVM_FFI": 1})],
 )
 def test_other_releases(version, variables):
     """The first is the oldest that we know. The second stands for an ABI that we do not."""
@@ -299,7 +300,17 @@ def test_other_releases(version, variables):
             sys.executable, "-c", "import tvm_ffi; print(tvm_ffi.__version__)", **variables
         ).stdout
     )
-    run(sys.executable, "-m", "pytest", "-q", "-m", "not once", __file__, cwd=cxx.ROOT, **variables)
+    run(
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "not once and not slow",
+        __file__,
+        cwd=cxx.ROOT,
+        **variables,
+    )
 
 
 @pytest.mark.parametrize("number", [2**63 + 5, -(2**63), 2**63 - 1])

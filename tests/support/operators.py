@@ -4,11 +4,18 @@ import functools
 import itertools
 import sys
 
+import pytest
 import torch
 
-from torch_dlpack_ext import custom_op, explain
+from torch_dlpack_ext import custom_op, explain, status
 
 _numbers = itertools.count()
+
+
+def need_library():
+    """`make fallbacks` runs the tests without it. A test's values are checked up to this call."""
+    if not status().active:
+        pytest.skip("needs our library")
 
 
 def define(function, *, mutates_args=(), **options):
@@ -37,6 +44,7 @@ FORMS = {
 
 def python_frames_of(call):
     """The names of the Python functions that run during the call, to show that none of ours do."""
+    need_library()
     names = []
     sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
     try:
@@ -47,6 +55,7 @@ def python_frames_of(call):
 
 
 def route_of(operator, /, *args, **kwargs):
+    need_library()
     return explain(operator, *args, **kwargs).route
 
 

@@ -11,7 +11,14 @@ pytestmark = pytest.mark.once
 SCRIPT = cxx.ROOT / "tests/support/train.py"
 
 
-@pytest.mark.parametrize("mode", ["eager", "compile", "ddp"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "eager",
+        pytest.param("compile", marks=pytest.mark.slow),
+        pytest.param("ddp", marks=pytest.mark.slow),
+    ],
+)
 def test_results_equal_those_without_the_add_on(mode):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [sys.executable, *([*launcher, "--nproc-per-node=2"] if mode == "ddp" else [])]

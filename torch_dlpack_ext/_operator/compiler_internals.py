@@ -66,10 +66,15 @@ def traced_value_of(tensor: Any) -> torch.Tensor:
     return tensor.from_functional()  # type: ignore[no-any-return]
 
 
+def is_in_compiler() -> bool:
+    """Whether this thread is in torch.compile or torch.export."""
+    return look_up("torch._guards:TracingContext").try_get() is not None
+
+
 def is_tracing() -> bool:
     """Whether this thread is in torch.compile, torch.export or make_fx."""
     keys = type(names().functional_mode_key)
-    return look_up("torch._guards:TracingContext").try_get() is not None or any(
+    return is_in_compiler() or any(
         names().get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY)
     )
 

@@ -260,8 +260,8 @@ def schema_of(overload: Any) -> Any:
 
 
 def is_in_dual_level() -> bool:
-    """It misses a level that a compiled graph has entered, which the library's does not."""
-    return bool(torch.autograd.forward_ad._current_level >= 0)
+    """For want of the library's. It misses a plain level that a compiled graph has entered."""
+    return bool(torch.autograd.forward_ad._current_level >= 0 or names().is_transforming())
 
 
 # The objects that torch.library.custom_op returns.

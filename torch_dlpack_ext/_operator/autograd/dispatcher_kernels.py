@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..compiler_internals import is_in_compiler
+from ..native import native
 from ..rules import CUSTOM_OP_RULES
 from ..schema.signature import Signature, can_have_gradient, tensors_in
 from ..torch_internals import names
@@ -26,6 +28,9 @@ class AutogradKernel:
             has_tangent = not is_setting_up and transforms.any_has_tangent(tensors)
             if has_tangent:
                 self._check_mutated(args, kwargs)
+                # Without the library, we would not see the tangent when the graph runs.
+                if not native() and is_in_compiler() and not internals.is_transforming():
+                    self._refuse_tangent("build our library, leave torch.compile out")
             has_jvp = has_tangent and self.recorder.state.get(JVP_KEY) is not None
             needs_gradient = torch.is_grad_enabled() and True in [t.requires_grad for t in tensors]
         is_recorded = has_jvp or (needs_gradient and not is_setting_up)
