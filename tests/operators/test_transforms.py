@@ -213,7 +213,7 @@ def test_compiled_transforms(fullgraph, backend):
     for name in ("grad", "nested grad", "per sample", "jvp", "dual tensors"):
         transform = (REVERSE | FORWARD)[name]
         compiled = torch.compile(transform, backend=backend, fullgraph=fullgraph)
-        if name == "dual tensors" and not status().active:
+        if name == "dual tensors" and fullgraph and not status().active:
             with pytest.raises(Exception, match="build our library"):
                 compiled(operator)
         else:
