@@ -56,8 +56,9 @@ inline py::Ref find_tuned_config(PyObject* tuner, const RunCall& call) {
     if (const size_t at = position(names, name); at != names.size()) key.push_back(values[at]);
   }
   for (PyObject* value : values) {
+    const bool is_known = add_dtype_name(value, key);
     // Guard "tuned argument of an unknown class"
-    if (!add_dtype_name(value, key)) return {};
+    if (!is_known) return {};
   }
   const py::Ref cache = attribute(tuner, NAME("cache"));
   if (!PyDict_CheckExact(cache.get())) return {};

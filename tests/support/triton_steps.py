@@ -114,6 +114,10 @@ def make_pairs():
         with mock.patch.object(kernel, "packed_metadata", (2, *kernel.packed_metadata[1:])):
             return plain(k)
 
+    def with_launcher(k):
+        with mock.patch.object(plain(k), "_run", noting(k)):
+            return k.takes[1,](out) and None
+
     def unloaded(k):
         kernel = plain(k)
         kernel.module = kernel.function = None
@@ -209,6 +213,7 @@ def make_pairs():
         "memory of another GPU": (takes(x), takes(far)),
         "refused tensor": (takes(x), takes(torch._neg_view(x))),
         "unsigned int": (takes(-1), takes(2**63 + 1)),
+        "named tuple without fields": (takes((x, 2)), takes(type("Odd", (tuple,), {})((x, 2)))),
         "unknown value": (takes(2), takes([2])),
         "tensor for an int": (loose(2, 3), loose(2, one.cpu())),
         "warm-up": (plain, lambda k: k.takes.run(out, grid=(1,), warmup=True)),
@@ -231,7 +236,9 @@ def make_pairs():
             scale("tunes"),
             under(lambda k: Watching(k.events), scale("tunes")),
         ),
-        "tuned argument of an unknown class": (scale("tunes"), scale("tunes", first=shifted)),
+        "tuned argument of an unknown class": tuple(
+            lambda k, value=value: k.optional[1,](out, value) for value in (None, shifted)
+        ),
         "tuned keyword given twice": (scale("tunes"), scale("tunes", num_warps=8)),
         "hook before the run": changed("takes", "pre_run_hooks", lambda k: [noting(k)]),
         "launch hook": changed(knobs.runtime, "launch_enter_hook", hook_chain),
@@ -239,6 +246,7 @@ def make_pairs():
         "changed Triton": changed(launcher, "__call__", wrapped_launcher),
         "changed global": changed(triton_kernels, "SCALE", lambda _: 3, scale("scale")),
         "replaced kernel": (plain, replaced),
+        "replaced kernel's launcher": (plain, with_launcher),
         "changed metadata": (plain, with_metadata),
         "unloaded kernel": (plain, unloaded),
         "cache of another class": with_caches(counting),
