@@ -244,7 +244,9 @@ def make_pairs():
         "launch hook": changed(knobs.runtime, "launch_enter_hook", hook_chain),
         "launch hook at the exit": changed(knobs.runtime, "launch_exit_hook", noting),
         "changed Triton": changed(launcher, "__call__", wrapped_launcher),
-        "changed global": changed(triton_kernels, "SCALE", lambda _: 3, scale("scale")),
+        "changed global": changed(
+            triton_kernels, "SCALE", lambda _: tl.constexpr(3), scale("scale")
+        ),
         "replaced kernel": (plain, replaced),
         "replaced kernel's launcher": (plain, with_launcher),
         "changed metadata": (plain, with_metadata),
