@@ -40,6 +40,7 @@ def run_both_ways(steps):
         kernels = make_kernels()
         return [record(kernels, step) for step in steps]
 
+    run()  # fills Triton's disk cache, since a compilation calls hooks that a load does not
     stock = run()
     with accelerate("triton"):
         ours = run()
