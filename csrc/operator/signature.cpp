@@ -35,7 +35,8 @@ Signature::Signature(const c10::FunctionSchema& schema, const Reader& descriptio
   for (const c10::Argument& result : schema.returns()) {
     ValueType& type = results.emplace_back(result.real_type(), description);
     // The dispatcher returns an enumeration as a number, and an undefined tensor as None.
-    if (type.kind == ValueType::Kind::kExact) type.kind = ValueType::Kind::kOther;
+    const bool is_device = type.item->kind() == c10::TypeKind::DeviceObjType;
+    if (type.kind == ValueType::Kind::kExact && !is_device) type.kind = ValueType::Kind::kOther;
     if (type.kind == ValueType::Kind::kTensor && !type.is_list) type.is_optional = true;
   }
 }

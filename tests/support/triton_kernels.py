@@ -51,20 +51,20 @@ def make_kernels():
     def described(tiles):
         tiles.store([0, 0], tiles.load([0, 0]) + 1)
 
-    def tuned(*configs, kernel=scale):
+    def tuned(*configs, kernel=scale, key="count"):
         def bench(launch, quantiles):
             launch()
             return [-next(turns)] * 3  # the last one wins, or the first one for the next key
 
         turns = iter([1, 2, 2, 1] * 1000)
-        return triton.autotune([*configs], key=["count"], do_bench=bench)(kernel)
+        return triton.autotune([*configs], key=[key], do_bench=bench)(kernel)
 
     def note_hook(arguments):
         events.append(sorted(arguments))
 
     events, small, large = [], triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32}, 2)
     tunes, fixed = tuned(small, large), tuned(large)
-    optional = tuned(triton.Config({}, 2), triton.Config({}, 8), kernel=takes)
+    optional = tuned(triton.Config({}, 2), triton.Config({}, 8), kernel=takes, key="CONSTANT")
     seen = {}  # each compiled kernel, by the order in which the launches return them
     hooked = tuned(triton.Config({"BLOCK": 16}, pre_hook=note_hook))
     guesses = triton.heuristics({"BLOCK": lambda given: 16 << (given["count"] > 16)})(scale)

@@ -23,7 +23,8 @@ class alignas(64) PinEntry {
   // Only one thread at a time may pin, which the GIL sees to. Throws std::bad_alloc.
   DLX_INLINE static PinEntry& pin(Memory memory) {
     uint64_t path = path_of(memory);
-    for (PinEntry* entry = roots() + (path >> kRootShift);; path >>= 2) {
+    PinEntry* const root = root_of(path);
+    for (PinEntry* entry = root;; path >>= 2) {
       const uint32_t pins = entry->pins_.load(std::memory_order_relaxed);
       if (DLX_UNLIKELY(!entry->is_for(memory))) {
         if (entry->state_.load(std::memory_order_acquire) != pins * kUnpin) {
@@ -35,6 +36,7 @@ class alignas(64) PinEntry {
         entry->context_.store(memory.context, std::memory_order_relaxed);
         entry->deleter_.store(memory.deleter, std::memory_order_relaxed);
       }
+      if (DLX_UNLIKELY(entry != root)) root->pins_below_.fetch_add(1, std::memory_order_relaxed);
       entry->pins_.store(pins + 1, std::memory_order_release);
       return *entry;
     }
@@ -42,15 +44,21 @@ class alignas(64) PinEntry {
 
   // On any thread. The last pin makes the calls that were put off.
   DLX_INLINE void unpin() noexcept {
+    // While this pin lasts, the entry stays with its memory.
+    PinEntry* const root = DLX_UNLIKELY(!is_root()) ? root_of(path_of({context_.load()})) : nullptr;
     const uint64_t state = state_.fetch_add(kUnpin, std::memory_order_acq_rel) + kUnpin;
+    if (DLX_UNLIKELY(root != nullptr)) root->pins_below_.fetch_sub(1, std::memory_order_release);
     if (DLX_UNLIKELY(state % kUnpin != 0)) catch_up(state);
   }
 
   // On any thread.
   DLX_INLINE static void free_when_unpinned(Memory memory) {
     uint64_t path = path_of(memory);
-    for (PinEntry* entry = roots() + (path >> kRootShift); entry != nullptr; path >>= 2) {
+    PinEntry* const root = root_of(path);
+    for (PinEntry* entry = root; entry != nullptr; path >>= 2) {
       if (entry->is_for(memory) && entry->put_off(memory)) return;
+      // A tree that was once crowded would otherwise slow every later free.
+      if (root->pins_below_.load(std::memory_order_acquire) == 0) break;
       entry = entry->child_on(path).load(std::memory_order_acquire);
     }
     memory.deleter(memory.context);
@@ -58,11 +66,16 @@ class alignas(64) PinEntry {
 
  private:
   static constexpr uint64_t kUnpin = uint64_t{1} << 32;
-  static constexpr int kRootShift = 54;
+  static constexpr int kRootShift = 50;
 
-  DLX_INLINE static PinEntry* roots() noexcept {
+  DLX_INLINE static PinEntry* root_of(uint64_t path) noexcept {
     static PinEntry entries[uint64_t{1} << (64 - kRootShift)];
-    return entries;
+    return entries + (path >> kRootShift);
+  }
+
+  DLX_INLINE bool is_root() const noexcept {
+    const auto first = reinterpret_cast<uintptr_t>(root_of(0));
+    return reinterpret_cast<uintptr_t>(this) - first < sizeof(PinEntry) << (64 - kRootShift);
   }
 
   // The low bits of a product are poor, so they get the high ones too.
@@ -102,7 +115,8 @@ class alignas(64) PinEntry {
 
   std::atomic<void*> context_{nullptr};
   std::atomic<void (*)(void*)> deleter_{nullptr};
-  std::atomic<uint32_t> pins_{0};  // all that were ever made
+  std::atomic<uint32_t> pins_{0};        // all that were ever made
+  std::atomic<uint32_t> pins_below_{0};  // for a root: those that are live in the rest of its tree
   // The pins that have ended, times kUnpin, plus the frees that were put off. There may be several,
   // since the slices of one storage share a context, and each frees it.
   std::atomic<uint64_t> state_{0};
