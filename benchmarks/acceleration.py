@@ -45,8 +45,8 @@ def run() -> dict[str, list[Row]]:
     torch.library.custom_op("theirs::custom", operators.nothing, mutates_args=["out"])
     needs_gradient = torch.ones(2, 3, 4, requires_grad=True)
     rows = [
-        row("an empty `define` and `impl` operator", "defined", 4.4),
-        row("an empty `torch.library.custom_op`", "custom", 19.5),
+        row("an empty `define` and `impl` operator", "defined", 7),
+        row("an empty `torch.library.custom_op`", "custom", 30),
         row("a call that cannot go direct", "defined", 0.92, needs_gradient),
     ]
     return {
@@ -68,9 +68,9 @@ def boxed_rows() -> list[Row]:
     exported = statement("f(x)", STEPS, f=torch.export.export(model, (tokens,)).module(), x=tokens)
     elsewhere = operators.call_by_name("cpp.four", four)
     return [
-        row("an empty C++ operator with four arguments", "cpp.four", four, 2),
+        row("an empty C++ operator with four arguments", "cpp.four", four, 2.5),
         row("the same with twelve", "cpp.twelve", twelve, 3),
-        row("four arguments, through the stable ABI", "stable.four", four, 1.95),
+        row("four arguments, through the stable ABI", "stable.four", four, 2.25),
         row("twelve, through the stable ABI", "stable.twelve", twelve, 2.5),
         row("`aten.add.Tensor(x, y)`", "aten.add.Tensor", "a, b", 1.25),
         row("`aten.view.default(x, shape)`", "aten.view.default", "a, [6, 4]", 1.7),

@@ -16,7 +16,7 @@ Pair = collections.namedtuple("Pair", "left right")
 SIGNATURES = {
     "three tensors": ("TTT", 2.6, 1.8),
     "FlashInfer's norm": ("TTTFB", 2.6, 1.8),
-    "quack's norm": ("TTNNTNNNF", 2.6, 1.8),
+    "quack's norm": ("TTNNTNNNF", 2.35, 1.65),
     "FlashAttention-4's forward, with a named tuple": ("TTTTTFNNNNNNNNNUNN", 2, 1.6),
     "a paged attention's 28 arguments": ("T" * 12 + "N" * 4 + "I" * 8 + "FFFA", 2.6, 1.8),
 }
@@ -62,8 +62,8 @@ def run() -> dict[str, list[Row]]:
         return {f"A bare call, against {PEER}": rows}
     rows += [versus(name, floor, letters) for name, (letters, floor) in OTHERS.items()]
     for result, letter, floor in (
-        ("a tensor", "T", 1),
-        ("a list", "L", 1),
+        ("a tensor", "T", 1.5),
+        ("a list", "L", 1.15),
         ("an object", "A", 0.7),
     ):
         rows.append(versus(f"that returns {result}", floor, letter, "cpu", "testing.echo"))

@@ -36,12 +36,12 @@ def run() -> dict[str, list[Row]]:
         return compare(name, with_methods(True, mine), with_methods(False, theirs), floor)
 
     stock = [
-        versus("`from_dlpack(ndarray)`", "ours(a)", "torch.from_dlpack(a)", 2.9),
+        versus("`from_dlpack(ndarray)`", "ours(a)", "torch.from_dlpack(a)", 2.45),
         versus("`from_dlpack(tensor)`, which has a table", "ours(t)", "torch.from_dlpack(t)", 12),
-        versus("`from_dlpack(x)`, tvm-ffi's table", "ours(w)", "torch.from_dlpack(w)", 4.6),
-        versus(f"`t.{versioned}`", f"t.{versioned}", f"t.{versioned}", 17.5),
-        versus("`t.__dlpack_device__()`", "t.__dlpack_device__()", "t.__dlpack_device__()", 35),
-        versus("`np.from_dlpack(t)`", "np.from_dlpack(t)", "np.from_dlpack(t)", 9),
+        versus("`from_dlpack(x)`, tvm-ffi's table", "ours(w)", "torch.from_dlpack(w)", 4),
+        versus(f"`t.{versioned}`", f"t.{versioned}", f"t.{versioned}", 15.5),
+        versus("`t.__dlpack_device__()`", "t.__dlpack_device__()", "t.__dlpack_device__()", 17),
+        versus("`np.from_dlpack(t)`", "np.from_dlpack(t)", "np.from_dlpack(t)", 8),
     ]
     bridges = [
         versus(

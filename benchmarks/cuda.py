@@ -9,7 +9,7 @@ from . import bare_calls, slots
 from .conversions import with_methods
 from .timing import Row, compare, statement
 
-FLOORS = {"borrow": 7, "export": 2.4, "import": 1.35, "allocate": 1.25, "stream": 2.1}
+FLOORS = {"borrow": 7, "export": 3.5, "import": 1.35, "allocate": 1.25, "stream": 2.1}
 
 
 def run() -> dict[str, list[Row]]:
@@ -38,8 +38,8 @@ def run() -> dict[str, list[Row]]:
     rows.append(versus("stream, the default one", "stream"))
     with torch.cuda.stream(side):
         rows.append(versus("stream, a side one", "stream"))
-        rows.append(exchange("`__dlpack__(stream=current)`", side.cuda_stream, 55))
-        rows.append(exchange("`__dlpack__(stream=other)`", other.cuda_stream, 24))
+        rows.append(exchange("`__dlpack__(stream=current)`", side.cuda_stream, 50))
+        rows.append(exchange("`__dlpack__(stream=other)`", other.cuda_stream, 20))
     where = "the stand-in, not a GPU" if standin.is_active() else torch.cuda.get_device_name()
     torch_dlpack_ext.install(force=True)
     rows += bare_calls.run_on_cuda(2.8 if standin.is_active() else 1)

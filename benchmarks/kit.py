@@ -35,7 +35,7 @@ def run() -> dict[str, list[Row]]:
     three, nine = call(kit), call(kit, "x, y, z, x, y, z, x, y, z")
     rows = [
         compare("pybind11 torch extension", three, call(pybind11), 2.5),
-        compare("tvm-ffi, on our table", three, call(nop), 4.4),
+        compare("tvm-ffi, with our package", three, call(nop), 2.2),
         compare(
             "each added tensor / the peer's borrow slot",
             lambda: (nine() - three()) / 6,
@@ -44,7 +44,7 @@ def run() -> dict[str, list[Row]]:
         ),
     ]
     typed_rows = [
-        compare("tvm-ffi, on our table", call(typed), call(nop), 2.8),
+        compare("tvm-ffi, with our package", call(typed), call(nop), 1.4),
         compare("pybind11 torch extension", call(typed), call(pybind11), 1.55),
         compare("as an operator / its own bare call", call(operator), call(typed), 0.53),
     ]

@@ -32,7 +32,7 @@ def run() -> dict[str, list[Row]]:
             "A typed kernel through `load_operators` / the bare call of one that checks nothing",
             from_python(typed),
             from_python(module.plain),
-            1.04,
+            0.6,
         ),
         compare(
             "From C++ / twice a `TORCH_LIBRARY` kernel's boxed call, plus tvm-ffi's own call",

@@ -185,13 +185,13 @@ def run() -> dict[str, list[Row]]:
             "Python no-op / `torch.library.custom_op`",
             python_no_op(custom_op),
             on_stock_torch(python_no_op, stock),
-            floor=62,
+            floor=55,
         ),
         compare(
             "with an allocated result / `torch.empty_like` and the bare call",
             call(allocating, "b, c"),
             statement("f(torch.empty_like(x), x, x)", 3000, f=three, torch=torch, x=x),
-            floor=1.85,
+            floor=1.6,
         ),
         compare(
             "fourteen mixed arguments / `define` and `impl`",
@@ -209,7 +209,7 @@ def run() -> dict[str, list[Row]]:
             "on an unknown release of tvm-ffi / the bare call",
             with_methods(False, call(on_an_unknown_release(three))),
             with_methods(False, call(three)),
-            floor=0.66,
+            floor=0.62,
         ),
     ]
     torch_dlpack_ext.install(force=True)

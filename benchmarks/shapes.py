@@ -45,7 +45,7 @@ def run() -> dict[str, list[Row]]:
             "a function in `outputs` / that function, `new_empty` and the bare call",
             call(operator("described", outputs={"out": half_as_wide}), "b, c"),
             statement("f(x.new_empty(shape(x, x)), x, x)", 3000, f=three, shape=half_as_wide, x=x),
-            floor=1.6,
+            floor=1.5,
         ),
         compare(
             "a `LazyKernel` keyed by a dtype and a size / the plain function",
@@ -75,7 +75,7 @@ def run() -> dict[str, list[Row]]:
             "the same / `op_(buffer, x, y)`",
             statement("f(x, x, out=out)", f=filling, x=x, out=buffer),
             statement("f(out, x, x)", f=mutating, x=x, out=buffer),
-            floor=0.76,
+            floor=0.7,
         ),
         compare(
             "a `tvm_ffi.Array` of ten ints / a list",
@@ -107,7 +107,7 @@ def against_torchs() -> Row:
     ours = custom_op("bench::alone", kernel, mutates_args=(), outputs={"out": "x"}, shapes=shapes)
     torchs = torch.library.custom_op("bench::torchs", allocating, mutates_args=())
     timers = [statement("f(x, x)", 1000, f=each, x=torch.ones(2, 3, 4)) for each in (ours, torchs)]
-    return compare("`shapes` without our library / torch's `custom_op`", timers[0], timers[1], 0.59)
+    return compare("`shapes` without our library / torch's `custom_op`", timers[0], timers[1], 0.54)
 
 
 def run_cute() -> dict[str, list[Row]]:

@@ -30,7 +30,7 @@ jobs:
         targets:
           - lint docs workflows
           - demo fuzz FUZZ_RUNS=100000
-          - environments test TORCH=2.16
+          - test-all
           - neighbours
           - nvcc cuda mutants
           - sanitize
@@ -39,7 +39,7 @@ jobs:
           - matrix TORCH=2.14t
         include:
           - runner: ubuntu-24.04-arm
-            targets: demo environments test TORCH=2.16
+            targets: demo test
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
