@@ -51,5 +51,10 @@ def run() -> dict[str, float]:
 
 def rows(times: dict[str, float]) -> dict[str, list[Row]]:
     """From the chart's own figures, so that the two cannot disagree."""
-    pairs = [(OBJECT, BARE, 0.62), (OBJECT, TORCHS, 30), (BY_NAME, IMPL, 5.5), (BY_NAME, TORCHS, 23)]
+    pairs = [
+        (OBJECT, BARE, 0.62),
+        (OBJECT, TORCHS, 30),
+        (BY_NAME, IMPL, 5.5),
+        (BY_NAME, TORCHS, 23),
+    ]
     return {TITLE: [Row(f"{a} / {b}", times[a], times[b], floor) for a, b, floor in pairs]}

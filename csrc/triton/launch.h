@@ -39,7 +39,7 @@ class Launch {
     }
     // Guard "mode"
     if (is_watched()) return "a torch function mode or Dynamo is watching";
-    device_ = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index();
+    device_ = static_cast<uint8_t>(c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index());
     if (const char* obstacle = find_plan()) return obstacle;
     // Guard "hook before the run"
     if (is_true(field(function_, NAME("pre_run_hooks")))) return "the kernel has a hook";

@@ -102,14 +102,14 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                std::to_string(config->attrs[at].value.cooperative);
   }
   for (const auto& [position, size] : function->sizes) {
-    *record += " ";
+    *record += ' ';
     for (size_t at = 0; at < size; ++at) {
       char digits[3];
       std::snprintf(digits, sizeof(digits), "%02x", static_cast<uint8_t*>(values[position])[at]);
       *record += digits;
     }
   }
-  *record += "\n";
+  *record += '\n';
   return CUDA_SUCCESS;
 }
 

@@ -146,6 +146,7 @@ def make_pairs():
         return chain
 
     plain, launcher = takes(), triton.backends.nvidia.driver.CudaLauncher
+    address = x.data_ptr()
     tiles = [TensorDescriptor.from_tensor(square, [rows, 16]) for rows in (8, 16)]
     taken = {
         "constant bool": (constant(True), constant(False)),
@@ -256,9 +257,7 @@ def make_pairs():
         "changed configurations": changed(
             triton.Config, "all_kwargs", lambda _: lambda _: {"BLOCK": 64}, scale("fixed")
         ),
-        "changed address": changed(
-            torch.Tensor, "data_ptr", lambda _: lambda _, at=x.data_ptr(): at
-        ),
+        "changed address": changed(torch.Tensor, "data_ptr", lambda _: lambda _: address),
         "changed base class": changed(
             triton.KernelInterface, "__getitem__", lambda k: lambda *_: noting(k)
         ),

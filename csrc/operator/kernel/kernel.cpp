@@ -90,22 +90,23 @@ DLX_NOINLINE py::Ref Kernel::call_with_outputs(const Callee& callee, const int64
     return place < signature.parameters.size() && values[place] != Py_None ? values + place
                                                                            : nullptr;
   };
-  for (size_t at = 0; at < outputs_.size(); ++at) {
+  const size_t count = outputs_.size();
+  for (size_t at = 0; at < count; ++at) {
     arguments[outputs_[at].position] =
         made.keep(outputs_[at].obtain(signature, values, shapes, buffer_for(at)));
     storages[at] = storage_now(at);
   }
   const py::Ref returned = invoke(callee, arguments, defaulted);
-  py::Ref result = outputs_.size() == 1
+  py::Ref result = count == 1
                        ? py::Ref::share(made.data()[0])  // NOLINT(*.CallAndMessage): as above
-                       : tuple_of(made.data(), outputs_.size());
+                       : tuple_of(made.data(), count);
   if (DLX_UNLIKELY(returned.get() != Py_None)) {
     py::checked(PyObject_CallFunctionObjArgs(check_result, returned.get(), result.get(), nullptr));
   }
   // The kernel may have pointed an output at other memory, such as an input's.
-  for (size_t at = 0; at < outputs_.size(); ++at) {
+  for (size_t at = 0; at < count; ++at) {
     if (DLX_UNLIKELY(storage_now(at) != storages[at]) && buffer_for(at) == nullptr &&
-        has_alias({made.data(), outputs_.size()}, {values, signature.first_buffer}, aliases)) {
+        has_alias({made.data(), count}, {values, signature.first_buffer}, aliases)) {
       py::checked(PyObject_CallNoArgs(refuse_alias));
     }
   }
