@@ -17,6 +17,7 @@ def command(*arguments, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_pass_from_a_module_in_the_working_folder(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from support.faulty import sound_arrays\n"
@@ -28,6 +29,7 @@ def test_a_pass_from_a_module_in_the_working_folder(tmp_path):
     assert "import.malformed" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_failure_as_json():
     result = command("--json", "support.faulty:MissingSlot")
     report = json.loads(result.stdout)

@@ -38,7 +38,7 @@ def check_syntax(request, tmp_path):
     return check
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_each_header_alone(check_syntax):
     """Those for libtorch take half a minute each, so only test_libtorch.py compiles them."""
     assert len(HEADERS) > 20
@@ -142,7 +142,7 @@ def test_an_old_nanobind_gives_one_error(compiler):
     assert "needs nanobind 3.1 or later" in error
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_the_stable_abi():
     flags = [*WITH_PYTHON, "-DPy_LIMITED_API=0x030B0000", "-O0", "-Wall", "-Wextra", "-Werror"]
     axpb, array = (cxx.module(EXAMPLES / f"{name}.cpp", flags) for name in ("axpb", "tiny_array"))

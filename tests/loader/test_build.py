@@ -127,6 +127,7 @@ def test_two_hosts_without_locks_build_privately(installation, code):
     assert not list(installation.cache.glob(f"{scratch.PREFIX}*"))
 
 
+@pytest.mark.slow
 def test_another_users_files_in_a_shared_cache_are_no_obstacle(installation):
     """Theirs are a lock, a log, the record of a failure, and a damaged library."""
     require_program("setpriv")
@@ -238,6 +239,7 @@ def test_missing_home(installation):
     assert_goes_on(report, "no home folder", "TORCH_DLPACK_EXT_CACHE_DIR")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["4k", "64k"])
 def test_full_disk(installation, size):
     report = installation.report(prefix=mounted(installation.cache, f"size={size}"))

@@ -8,7 +8,7 @@ import pytest
 import torch_dlpack_ext
 from _torch_dlpack_ext import store
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -59,6 +59,7 @@ def assert_torch_imports(fresh, **changes):
     assert (result.stdout, result.stderr) == ("False\n", "")
 
 
+@pytest.mark.slow
 def test_an_editable_install_whose_clone_is_gone(fresh, installation):
     fresh.pip_install("--editable", installation.sources)
     fresh.assert_compiled_during_install(installation.sources)

@@ -61,6 +61,7 @@ def test_before_torch_is_installed(fresh, installation):
     fresh.assert_builds_at_first_import(because="the installer kept torch out of sight")
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_install_succeeds_and_says_why(fresh, installation):
     changes = {"PYTHONPATH": None, "CXX": "/nonexistent/c++", "TORCH_DLPACK_EXT_NO_BUILD": "maybe"}
     child, terminal = pty.fork()

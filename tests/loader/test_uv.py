@@ -31,6 +31,7 @@ def wheel_that_points_to(site, folder):
     return path
 
 
+@pytest.mark.slow
 def test_the_manuals_command_after_a_plain_install(fresh, installation):
     """The plain install leaves a wheel without a library in uv's cache."""
     install = ["pip", "install", "--no-deps", "--python", fresh.python, installation.git_url()]

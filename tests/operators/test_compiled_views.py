@@ -139,7 +139,7 @@ def test_a_product_is_written_in_place_too(ops):
     assert "_on_views" in code and "cpp_fused" not in code
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_view_inside_cond(ops):
     def program(c, x):
         def branch(row):

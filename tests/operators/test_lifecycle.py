@@ -176,7 +176,7 @@ def test_a_fakes_source_is_the_line_of_the_definition(as_decorator):
         operator(X.to("meta"))
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_inductors_disk_cache_follows_an_edit(tmp_path):
     code = """
         import torch, torch_dlpack_ext

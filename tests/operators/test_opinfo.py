@@ -105,6 +105,7 @@ def samples_of(info, chooser):
     return samples if IS_WHOLE else chooser.sample(samples, min(len(samples), 2))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", range(PARTS))
 def test_the_boxed_route_changes_nothing(part, capfd):

@@ -286,10 +286,10 @@ def test_threads_errors_and_a_million_calls_leak_nothing():
     assert after[0] - before[0] < 4 << 20 and after[1] == before[1]
 
 
-@pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "variables"),
-    [pytest.param("0.1.9.*", {}, marks=pytest.mark.slow), ("0.1.8.post2", {"UNKNOWN_TVM_FFI": 1})],
+    [("0.1.9.*", {}), ("0.1.8.post2", {"UNKNOWN_TVM_FFI": 1})],
 )
 def test_other_releases(version, variables):
     """The first is the oldest that we know. The second stands for an ABI that we do not."""

@@ -60,6 +60,7 @@ def profile_of(folder, *arguments, **environment):
     return printed, summary, {row["operator"]: row["calls"] for row in summary["operators"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how",
     [pytest.param("spawn", marks=pytest.mark.once), pytest.param("fork", marks=pytest.mark.linux)],

@@ -61,7 +61,8 @@ def _passing_signals_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
     """Ctrl-C reaches the program by itself, and must not twice. Then it ends the witness too."""
 
     def start_witness() -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-ISc", "input()"]
+        code = "import signal as s; s.signal(s.SIGINT, s.SIG_DFL); input()"  # it may be ignored
+        command = [sys.executable, "-ISc", code]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
     witness = start_witness()
