@@ -188,7 +188,8 @@ def test_tracers_and_transforms(form):
 
     call = form(doubling())
     torch.testing.assert_close(torch.func.linearize(function, X)[1](X), 2 * X * X)
-    torch.testing.assert_close(torch.jit.trace(function, X.clone())(X + 1), 2 * X * (X + 1))
+    if hasattr(torch.jit, "trace"):  # before torch 2.16
+        torch.testing.assert_close(torch.jit.trace(function, X.clone())(X + 1), 2 * X * (X + 1))
     captured = torch.empty(2, 2)
     assert torch.equal(torch.func.grad(lambda x: (call(X, out=captured) * x).sum())(X), 2 * X)
 

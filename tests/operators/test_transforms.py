@@ -324,6 +324,7 @@ def test_a_tangent_passes_an_operator_whose_results_cannot_have_one(requires_gra
         assert torch.equal(forward_ad.unpack_dual(result).tangent, W.flip(0))
 
 
+@needs_torch("2.10")  # as does torch's own custom_op for a view
 def test_the_tangent_of_a_view_is_a_view():
     operator = define(lambda x: x[1:], schema="(Tensor(a) x) -> Tensor(a)")
     operator.register_jvp(lambda ctx, tangent: tangent[1:])

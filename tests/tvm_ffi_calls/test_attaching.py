@@ -148,6 +148,7 @@ def test_the_first_call_may_be_inside_a_compiled_function():
     assert run_python(code).stdout == "2.0 2 True\n"
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_the_first_call_may_be_inside_a_trace():
     code = """
         import torch, torch_dlpack_ext, tvm_ffi

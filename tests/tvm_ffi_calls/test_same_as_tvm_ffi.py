@@ -95,7 +95,7 @@ def test_a_thread_leaves_nothing_behind():
 
 def test_python_may_end_while_daemon_threads_call():
     code = """
-        import threading, time, torch, tvm_ffi
+        import threading, time, torch, torch_dlpack_ext, tvm_ffi
         function, x = tvm_ffi.get_global_func("testing.nop"), torch.ones(2)
         def work():
             while True:
