@@ -163,7 +163,7 @@ def crowded_exports() -> dict[str, list[Row]]:
         return compare("", exports(ours), exports(peer))
 
     few, many = beside(1000), beside(1_000_000)
-    row = Row("export and delete", many.ours, many.ours * many.speedup / few.speedup, 0.6)
+    row = Row("export and delete", many.ours, many.ours * many.speedup / few.speedup, 0.48)
     return {"With a million other tensors exported, against our own time with a thousand": [row]}
 
 

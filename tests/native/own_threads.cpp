@@ -21,7 +21,7 @@ using torch_dlpack_ext::PinEntry;
 constexpr int kThreads = 4;
 constexpr int kRounds = 40000;
 // Enough for the trees of pins to grow.
-std::atomic<DLManagedTensorVersioned*> mailboxes[65536];
+std::atomic<DLManagedTensorVersioned*> mailboxes[16384];
 std::atomic<int> live{0};
 std::mutex stand_in_for_the_gil;
 

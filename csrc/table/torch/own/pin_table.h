@@ -66,7 +66,7 @@ class alignas(64) PinEntry {
 
  private:
   static constexpr uint64_t kUnpin = uint64_t{1} << 32;
-  static constexpr int kRootShift = 50;
+  static constexpr int kRootShift = 54;
 
   DLX_INLINE static PinEntry* root_of(uint64_t path) noexcept {
     static PinEntry entries[uint64_t{1} << (64 - kRootShift)];
