@@ -20,7 +20,7 @@ import torch
 import tvm_ffi
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from support import probe_kernels
+from support import SANITIZED, probe_kernels
 
 PROBES = probe_kernels()
 DEVICE = os.environ.get("BARE_CALLS_DEVICE", "cpu")
@@ -91,7 +91,9 @@ def outcome(function, *arguments, **keywords):
     try:
         return describe(function(*arguments, **keywords))
     except BaseException as error:
-        frames = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+        stack = traceback.extract_tb(error.__traceback__)
+        # Only a build with debug information shows our inlined functions.
+        frames = [it.name for it in stack if not (SANITIZED and "csrc/table" in it.filename)]
         return "raises", type(error).__name__, ascii(str(error)), frames
 
 

@@ -38,5 +38,5 @@ def assert_bare_calls_are_as_on_stock_torch(**variables):
         stock, ours = pool.map(observe, [variables | off, variables])
     for part, expected in stock.items():
         for at, pair in enumerate(zip(ours[part], expected, strict=True)):
-            assert pair[0] == pair[1], f"{part}, number {at}"
+            assert pair[0] == pair[1], f"{part}, number {at}: {pair}"
     return ours
