@@ -48,7 +48,7 @@ TAKEN = [
     *(X, X.t()[1:], X[0, 0], X[:0], X[:1, :1], X.reshape(1, 1, 2, 1, 3, 1, 1), torch.ones(2)),
     *(torch.nn.Parameter(X), tensor_of_class(), X.view(torch.bfloat16), X.view(torch.complex32)),
     *(None, True, False, 0, -(2**63), 2**63 - 1, Mode.FAST, of_class(int, 5)),
-    *(0.25, -0.0, float("inf"), np.float64(2), of_class(float, 1.5)),
+    *(0.25, -0.0, float("inf"), of_class(float, 1.5)),
     *("", "7 bytes", "8 bytes.", "with \0 and \u00e9" * 9),
     *(torch.bfloat16, torch.bool, tvm_ffi.dtype("float32x4"), tvm_ffi.device("cuda", 1)),
     *(tvm_ffi.Shape([2, 3]), tvm_ffi.convert([1, "a"]), tvm_ffi.convert({"a": 1}), ECHO),
@@ -60,6 +60,7 @@ OTHERS = [
     *(b"bytes", bytearray(b"a"), {"a": X}, {1}, np.ones(2), np.int32(1), np.float32(1)),
     *(np.bool_(True), np.dtype("int8"), ctypes.c_void_p(8), len, range(3), ValueError("a value")),
     *(of_class(str, "own"), of_class(list, [1]), [X, b"a"], [2**70], nested(40), torch.Size([2])),
+    np.float64(2),  # taken only where NumPy's scalars have no __dlpack__
     of_class(int, 5, __tvm_ffi_object__=lambda _: ECHO),
     of_class(int, 5, __tvm_ffi_int__=lambda _: 6),
     of_class(int, 5, __index__=lambda _: 6, __int__=lambda _: 7),
