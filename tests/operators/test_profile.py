@@ -135,8 +135,8 @@ def test_tracing_is_left_out():
         torch.export.export(Slow(), (X,), strict=False).module()(X)
     rows = rows_of(result)
     assert json.loads(result.to_json())["run_seconds"] < 1
-    # Torch 2.4's export makes some fake calls that nothing marks as part of a trace.
-    names = ("neg", "sin", "cos") if torch.__version__ >= "2.5" else ("neg",)
+    # Before torch 2.8, export makes some fake calls that nothing marks as part of a trace.
+    names = ("neg", "sin", "cos") if torch.__version__ >= "2.8" else ("neg",)
     assert {rows[f"aten::{name}"]["calls"] for name in names} == {1}
 
 
