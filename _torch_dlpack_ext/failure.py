@@ -112,7 +112,10 @@ def compiler() -> str:
 
 def _has_tools() -> bool:
     """Whether the compiler, Python's headers and setuptools are all there. MSVC hides itself."""
-    has_compiler = sys.platform == "win32" or shutil.which(shlex.split(compiler())[0])
+    try:
+        has_compiler = sys.platform == "win32" or shutil.which(shlex.split(compiler())[0])
+    except ValueError:  # CXX has an open quote
+        return False
     has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     return bool(has_compiler and has_headers and importlib.util.find_spec("setuptools"))
 

@@ -204,6 +204,10 @@ def test_a_missing_compiler_is_remembered_until_there_is_one(installation):
     assert (mended["active"], mended["warnings"], installation.compilations) == (True, [], 1)
 
 
+def test_an_open_quote_in_the_compilers_name_is_only_a_failed_build(installation):
+    assert_goes_on(installation.report(CXX='g++ "'), "the build failed", "No closing quotation")
+
+
 def test_a_failed_build_is_not_repeated_until_asked(installation):
     installation.use_compiler("echo 'error: out of cheese' >&2; exit 1")
     first = installation.report()
