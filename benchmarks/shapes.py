@@ -45,7 +45,7 @@ def run() -> dict[str, list[Row]]:
             "a function in `outputs` / that function, `new_empty` and the bare call",
             call(operator("described", outputs={"out": half_as_wide}), "b, c"),
             statement("f(x.new_empty(shape(x, x)), x, x)", 3000, f=three, shape=half_as_wide, x=x),
-            floor=1.5,
+            floor=1.6,
         ),
         compare(
             "a `LazyKernel` keyed by a dtype and a size / the plain function",

@@ -90,7 +90,7 @@ def freeing(device: str) -> Row:
         return timer
 
     other = torch.empty(2, 3, 4, device=device)
-    return compare("free a tensor that was once exported", free(True), free(False), 0.82)
+    return compare("free a tensor that was once exported", free(True), free(False), 0.87)
 
 
 def run(device: str) -> dict[str, list[Row]]:
@@ -163,7 +163,7 @@ def crowded_exports() -> dict[str, list[Row]]:
         return compare("", exports(ours), exports(peer))
 
     few, many = beside(1000), beside(1_000_000)
-    row = Row("export and delete", many.ours, many.ours * many.speedup / few.speedup, 0.48)
+    row = Row("export and delete", many.ours, many.ours * many.speedup / few.speedup, 0.56)
     return {"With a million other tensors exported, against our own time with a thousand": [row]}
 
 
