@@ -161,6 +161,23 @@ def test_it_counts_bare_calls_by_the_kernels_name():
     )
 
 
+def test_it_counts_a_bare_call_while_another_thread_looks_up_a_name(monkeypatch):
+    echo, names = tvm_ffi.get_global_func("testing.echo"), tvm_ffi.registry.list_global_func_names
+
+    def names_after_a_call_elsewhere():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(echo, X).result()
+        return names()
+
+    with profile() as result:
+        echo(X)
+        monkeypatch.setattr(
+            tvm_ffi.registry, "list_global_func_names", names_after_a_call_elsewhere
+        )
+        tvm_ffi.convert(lambda _: None)(X)
+    assert rows_of(result)["testing.echo"]["calls"] == 2
+
+
 def test_the_table_has_fifteen_rows_and_a_total():
     operators = [define(lambda x: None, schema=NO_RESULT) for _ in range(20)]
     with profile() as result:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
@@ -27,7 +28,8 @@ def _refuse() -> None:
 class TvmFfiCalls:
     def __init__(self, clock: Clock) -> None:
         self._clock, self._arrival = clock, Arrival(_MODULE, self._watch_modules)
-        self._undo, self._is_searching = contextlib.ExitStack(), False
+        self._undo = contextlib.ExitStack()
+        self._searching_threads: set[int] = set()
         self._names: dict[int, str] = {}  # by the function's handle
         self._cost = functools.cache(unseen(self._measure))
 
@@ -58,11 +60,11 @@ class TvmFfiCalls:
 
     def _search(self, find: Callable[[Any], Any]) -> Any:
         """tvm-ffi's registry is read through tvm-ffi functions, which must not be counted."""
-        self._is_searching = True
+        self._searching_threads.add(thread := threading.get_ident())
         try:
             return find(sys.modules["tvm_ffi"].registry)
         finally:
-            self._is_searching = False
+            self._searching_threads.discard(thread)
 
     def _registered_name(self, handle: int, registry: Any) -> str | None:
         names = registry.list_global_func_names()
@@ -94,7 +96,7 @@ class TvmFfiCalls:
 
         entered, handle, declined = perf_counter_ns(), function.__chandle__(), []
         call = functools.partial(self._try, lambda: declined.append(True), function, args)
-        if self._is_searching:
+        if threading.get_ident() in self._searching_threads:
             return call()
         if (name := self._names.get(handle, "")) == "":
             caller = sys._getframe(1)
