@@ -1,7 +1,7 @@
 // Python's calls and attributes, as the rest of this folder uses them. All of it needs the GIL.
 #pragma once
 
-#include "../operator/torch_names.h"
+#include "../operator/values.h"
 
 #include <c10/util/SmallVector.h>
 
@@ -56,11 +56,7 @@ inline c10::ArrayRef<PyObject*> items(PyObject* tuple) {
 }
 
 inline py::Ref tuple_of(c10::ArrayRef<PyObject*> values) {
-  py::Ref tuple = py::checked(PyTuple_New(static_cast<Py_ssize_t>(values.size())));
-  for (size_t at = 0; at < values.size(); ++at) {
-    PyTuple_SET_ITEM(tuple.get(), at, Py_NewRef(values[at]));
-  }
-  return tuple;
+  return op::tuple_of(values.data(), values.size());
 }
 
 // Borrowed, or NULL.
