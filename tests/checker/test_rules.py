@@ -1,5 +1,7 @@
 """Sound tables pass, and each rule catches a producer that breaks it."""
 
+import gc
+
 import pytest
 
 import torch_dlpack_ext
@@ -29,6 +31,17 @@ def check_here(target, rule):
     cases = [case for case in _worker._cases_of(target) if case.rule == rule]
     findings = [Finding(s, rule, case.label, m, r) for case in cases for s, m, r in _case.run(case)]
     return Report(target, len(cases), tuple(findings))
+
+
+def test_the_search_for_leaks_makes_no_garbage_of_its_own():
+    """Python without a GIL collects so late that such garbage would count as the table's leak."""
+    cases = [case for case in _worker._cases_of("torch") if case.rule.endswith(".leak")]
+    gc.collect()
+    gc.disable()
+    for case in cases:
+        assert _case.run(case) == []
+        assert gc.collect() < _case._LEAK_CALLS, case.rule
+    assert len(cases) == 3
 
 
 @pytest.mark.once

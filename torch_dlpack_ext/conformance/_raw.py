@@ -199,7 +199,8 @@ class Table(ctypes.Structure):
         code, error = probes().call_slot(self.import_slot, addressof(managed), addressof(out))
         if code != 0 or not out.value:
             return Outcome(code, None, error)
-        result = ctypes.cast(out, ctypes.py_object).value
+        # ctypes.cast() would make a cycle at each call, which can look like the table's leak.
+        result = ctypes.py_object.from_address(addressof(out)).value
         tables.c_api("Py_DecRef", None, c_void_p)(out)
         return Outcome(code, result, error)
 
