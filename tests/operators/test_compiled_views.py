@@ -164,7 +164,8 @@ def test_views_whose_places_depend_on_data(backend):
         mutates_args=None,
     )
     compiled = torch.compile(program, backend=backend, fullgraph=True)
-    compiled(c := torch.zeros(3, 2, 4)[1], torch.tensor([1, 3]))
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):  # torch 2.9 needs it for tolist()
+        compiled(c := torch.zeros(3, 2, 4)[1], torch.tensor([1, 3]))
     assert c.tolist() == [[0] * 4, [1, 2, 2, 2]]
 
 
