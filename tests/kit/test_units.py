@@ -40,4 +40,4 @@ def test_python_side():
 
 def test_the_pin_and_the_pool_across_threads():
     flags = [*cxx.kit_flags(), *STRICT, "-O1", "-fsanitize=thread"]
-    assert_ran(run_sanitized(cxx.build([NATIVE / "own_threads.cpp"], flags)), 1)
+    assert_ran(run_sanitized(cxx.build([NATIVE / "own_threads.cpp"], flags)), 2)

@@ -80,3 +80,25 @@ TEST_CASE("memory is freed once, and only after its last export") {
   for (std::thread& thread : threads) thread.join();
   CHECK(live == 0);
 }
+
+TEST_CASE("a free comes after the last read, also where other memory has taken the entry") {
+  // The turns are relaxed, so only the pins can order the read and the free.
+  std::atomic<int> turn{0};
+  const auto in_turn = [&turn](int own, auto step) {
+    return std::thread([&turn, own, step] {
+      while (turn.load(std::memory_order_relaxed) != own) std::this_thread::yield();
+      step();
+      turn.store(own + 1, std::memory_order_relaxed);
+    });
+  };
+  int* memory = allocate();
+  DLManagedTensorVersioned* exported = export_memory(memory, 1);
+  const auto take_every_entry = [] {
+    for (auto& other : mailboxes) PinEntry::pin({&other, free_memory}).unpin();
+  };
+  const auto let_go = [memory] { PinEntry::free_when_unpinned({memory, free_memory}); };
+  std::thread threads[] = {in_turn(0, [exported] { release(exported, false); }),
+                           in_turn(1, take_every_entry), in_turn(2, let_go)};
+  for (std::thread& thread : threads) thread.join();
+  CHECK(live == 0);
+}

@@ -33,8 +33,8 @@ class alignas(64) PinEntry {
           entry = child.load(std::memory_order_relaxed);
           continue;
         }
-        entry->context_.store(memory.context, std::memory_order_relaxed);
-        entry->deleter_.store(memory.deleter, std::memory_order_relaxed);
+        entry->context_.store(memory.context, std::memory_order_release);
+        entry->deleter_.store(memory.deleter, std::memory_order_release);
       }
       if (DLX_UNLIKELY(entry != root)) root->pins_below_.fetch_add(1, std::memory_order_relaxed);
       entry->pins_.store(pins + 1, std::memory_order_release);
@@ -89,9 +89,10 @@ class alignas(64) PinEntry {
     return children_[path % 4];
   }
 
+  // A thread that finds other memory here may free its own, so it must see the earlier pins end.
   DLX_INLINE bool is_for(Memory memory) const noexcept {
-    return context_.load(std::memory_order_relaxed) == memory.context &&
-           deleter_.load(std::memory_order_relaxed) == memory.deleter;
+    return context_.load(std::memory_order_acquire) == memory.context &&
+           deleter_.load(std::memory_order_acquire) == memory.deleter;
   }
 
   // False if it has no pins. An entry goes to other memory only then, so the memory is read last.
