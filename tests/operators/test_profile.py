@@ -287,15 +287,20 @@ def test_the_program_runs_as_under_python(tmp_path, autoload):
 @pytest.mark.once
 @pytest.mark.linux
 @pytest.mark.parametrize(
-    ("name", "send"),
-    [("SIGINT", "killpg"), ("SIGINT", "kill"), ("SIGHUP", "kill"), ("SIGUSR1", "kill")],
+    ("name", "send", "start"),
+    [
+        *[(name, "kill", []) for name in ("SIGINT", "SIGHUP", "SIGUSR1")],
+        ("SIGINT", "killpg", []),
+        ("SIGHUP", "kill", ["nohup"]),
+        ("SIGHUP", "killpg", ["nohup"]),
+    ],
 )
-def test_a_signal_reaches_the_program_once(tmp_path, name, send):
+def test_a_signal_reaches_the_program_once(tmp_path, name, send, start):
     (tmp_path / "waits.py").write_text(
         f"import signal, time; signal.signal(signal.{name}, lambda *_: print('got', flush=True))\n"
         "time.sleep(0.3); print('ready', flush=True); time.sleep(1.5)"
     )
-    command = [sys.executable, "-m", "torch_dlpack_ext", "profile", "waits.py"]
+    command = [*start, sys.executable, "-m", "torch_dlpack_ext", "profile", "waits.py"]
     options = {"env": environment(TMPDIR=tmp_path), "cwd": tmp_path, "start_new_session": True}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
         assert process.stdout.readline() == "ready\n"

@@ -59,9 +59,12 @@ class ProgramReport(Report):
 @contextlib.contextmanager
 def _passing_signals_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
     """Ctrl-C reaches the program by itself, and must not twice. Then it ends the witness too."""
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+    numbers = [number.value for number in signal.Signals if number.name in names]
 
     def start_witness() -> subprocess.Popen[bytes]:
-        code = "import signal as s; s.signal(s.SIGINT, s.SIG_DFL); input()"  # it may be ignored
+        # A signal may start out ignored, as under nohup, and the program may still handle it.
+        code = f"import signal as s; [s.signal(n, s.SIG_DFL) for n in {numbers}]; input()"
         command = [sys.executable, "-ISc", code]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
@@ -75,10 +78,8 @@ def _passing_signals_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
         except subprocess.TimeoutExpired:
             program.send_signal(number)
 
-    for number in signal.Signals:
-        is_ignored = number.name != "SIGINT" and signal.getsignal(number) == signal.SIG_IGN
-        if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") and not is_ignored:
-            signal.signal(number, pass_on)
+    for number in numbers:
+        signal.signal(number, pass_on)
     yield
     witness.communicate()
 
