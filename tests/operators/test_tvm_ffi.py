@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 import tvm_ffi
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import SANITIZED, address_of, echo, multiply_add, probe_kernels, run, same_storage
 from support.extras import release
+from support.memory import is_mapped, watchable
 from support.operators import define, is_direct, python_frames_of, through_dispatcher
 from support.special import shrunk
 from tools import cxx
@@ -192,20 +192,21 @@ def test_errors_of_a_callback_of_the_arguments_and_of_the_table(route):
         route(define(multiply_add(), schema=THREE))(X, X, shrunk(0))
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("rank", [2, 7])
 def test_a_kernel_may_keep_its_tensors(route, rank):
     operator = define(probe_kernels().keep, schema="(Tensor x, Tensor[] others) -> ()")
-    tensors = [torch.full((2,) * rank, value) for value in (1, 2)]
-    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+    tensors = [watchable(torch.full((2,) * rank, value)) for value in (1, 2)]
+    addresses = [tensor.data_ptr() for tensor in tensors]
     route(operator)(tensors[1], tensors[:1])
     tensors[1].set_()
     del tensors
     route(define(multiply_add(), schema=THREE))(X, X, X)  # would reuse a borrow's object
     kept = [torch.from_dlpack(tensor) for tensor in probe_kernels().take_kept()]
     assert [(t.shape, t.unique().item()) for t in kept] == [((2,) * rank, 1), ((2,) * rank, 2)]
-    assert not any(storage.expired() for storage in storages)
+    assert all(map(is_mapped, addresses))
     del kept
-    assert all(storage.expired() for storage in storages)
+    assert not any(map(is_mapped, addresses))
 
 
 def test_a_callback_may_keep_a_tensor_and_call_an_operator(route):
@@ -228,20 +229,21 @@ def test_a_callback_may_keep_a_tensor_and_call_an_operator(route):
     assert owner() is None
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("keeps", [True, False])
 def test_the_memory_outlives_a_change_of_the_tensor(route, keeps):
     def callback(tensor):
         source.data = torch.zeros(1)
-        assert not storage.expired()
+        assert is_mapped(address)
         kept.extend([tensor] * keeps)
 
-    kept, source = [], torch.full((1000,), 7.0)
-    storage = StorageWeakRef(source.untyped_storage())
+    kept, source = [], watchable(torch.full((1000,), 7.0))
+    address = source.data_ptr()
     route(calling_back(callback, "(Tensor x) -> ()"))(source)
-    assert storage.expired() != keeps
+    assert is_mapped(address) == keeps
     assert [torch.from_dlpack(each).sum().item() for each in kept] == [7000] * keeps
     kept.clear()
-    assert storage.expired()
+    assert not is_mapped(address)
 
 
 def test_the_memory_outlives_a_resize_during_the_call(route):

@@ -11,6 +11,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import same_memory, threads_library
+from support.memory import is_mapped, watchable
 from torch_dlpack_ext.conformance._raw import Foreign
 
 pytestmark = pytest.mark.contract
@@ -34,22 +35,23 @@ CHANGES = {
 }
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("change", CHANGES)
 def test_export_outlives_changes_to_its_source(table, change):
     module = torch.nn.Module()
-    module.weight = torch.nn.Parameter(grid())
-    storage = StorageWeakRef(module.weight.untyped_storage())
+    module.weight = torch.nn.Parameter(watchable(grid()))
+    address = module.weight.data_ptr()
     managed = table.export(module.weight).value
     values = managed.tensor.read()
     with torch.no_grad():
         CHANGES[change](module)
     del module
     gc.collect()
-    assert not storage.expired()
+    assert is_mapped(address)
     assert (managed.tensor.shape, managed.tensor.strides) == ((2, 3), (3, 1))
     assert managed.tensor.read() == values
     managed.delete()
-    assert storage.expired()
+    assert not is_mapped(address)
 
 
 FOREIGN = {

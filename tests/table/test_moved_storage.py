@@ -1,6 +1,5 @@
 """An export keeps its memory when the storage is given other memory, and frees it afterwards."""
 
-import ctypes
 import gc
 import io
 import multiprocessing
@@ -15,20 +14,11 @@ import pytest
 import torch
 import tvm_ffi
 
-from support import SANITIZED, echo, run_python, same_storage
+from support import echo, run_python, same_storage
+from support.memory import COUNT, is_mapped
 from torch_dlpack_ext import from_dlpack, to_dlpack
 
 pytestmark = [pytest.mark.contract, pytest.mark.linux]
-# Above any threshold of glibc's, so that freed memory is unmapped and a read of it crashes.
-COUNT = 10 << 20
-
-
-def is_mapped(address):
-    if SANITIZED and ctypes.CDLL(None).__asan_address_is_poisoned(ctypes.c_void_p(address)):
-        return False  # the sanitiser keeps freed memory mapped
-    with open("/proc/self/maps") as maps:
-        spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in maps]
-    return any(start <= address < end for start, end in spans)
 
 
 def sevens():
@@ -54,6 +44,7 @@ MOVES = {
     "storage shrunk": lambda source: source.untyped_storage().resize_(8),
     "share_memory_": torch.Tensor.share_memory_,
     "queue": through_a_queue,
+    "set_": torch.Tensor.set_,
     "write after a lazy clone": write_after_lazy_clone,
 }
 # How to export, and how to read that export later.
@@ -72,6 +63,7 @@ READERS = {
     [
         *((move, "numpy") for move in MOVES),
         *(("storage freed", reader) for reader in READERS if reader != "numpy"),
+        *(("set_", reader) for reader in READERS if reader != "numpy"),
     ],
 )
 def test_the_export_shows_the_old_values_until_it_dies(move, reader):
@@ -112,9 +104,11 @@ SOURCES = {
 }
 
 
+@pytest.mark.parametrize("leaves_storage", [False, True])
 @pytest.mark.parametrize("kind", SOURCES)
-def test_so_does_one_of_memory_from_elsewhere(kind, tmp_path):
+def test_so_does_one_of_memory_from_elsewhere(kind, leaves_storage, tmp_path):
     make, move = SOURCES[kind]
+    move = MOVES["set_"] if leaves_storage else move
     source = make(tmp_path)
     gc.collect()
     address, array = source.data_ptr(), np.from_dlpack(source)
