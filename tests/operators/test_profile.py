@@ -310,6 +310,22 @@ def test_a_signal_reaches_the_program_once(tmp_path, name, send, start):
 
 
 @pytest.mark.once
+@pytest.mark.linux
+def test_a_signal_to_the_group_does_not_hide_another_to_the_command_alone(tmp_path):
+    (tmp_path / "waits.py").write_text(
+        "import time; time.sleep(0.5); print('ready', flush=True); time.sleep(10)"
+    )
+    command = ["nohup", sys.executable, "-m", "torch_dlpack_ext", "profile", "waits.py"]
+    options = {"env": environment(), "cwd": tmp_path, "start_new_session": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.terminate()
+        os.killpg(process.pid, signal.SIGHUP)
+        process.stdout.read()
+    assert process.returncode == 128 + signal.SIGTERM
+
+
+@pytest.mark.once
 @pytest.mark.parametrize("start", [["-Om", "torch_dlpack_ext"], ["-O", "-mtorch_dlpack_ext"]])
 def test_a_program_keeps_pythons_options_and_a_profile_of_its_own(tmp_path, start):
     (tmp_path / "own.py").write_text("""if True:

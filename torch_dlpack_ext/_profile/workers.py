@@ -58,30 +58,30 @@ class ProgramReport(Report):
 
 @contextlib.contextmanager
 def _passing_signals_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Ctrl-C reaches the program by itself, and must not twice. Then it ends the witness too."""
+    """Ctrl-C reaches the program by itself, and must not twice. Then it ends its witness too."""
     names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
     numbers = [number.value for number in signal.Signals if number.name in names]
 
-    def start_witness() -> subprocess.Popen[bytes]:
-        # A signal may start out ignored, as under nohup, and the program may still handle it.
-        code = f"import signal as s; [s.signal(n, s.SIG_DFL) for n in {numbers}]; input()"
-        command = [sys.executable, "-ISc", code]
+    def start_witness(number: int) -> subprocess.Popen[bytes]:
+        """Only that signal ends it, also where the signal starts out ignored, as under nohup."""
+        code = f"import signal as s; [s.signal(n, s.SIG_IGN) for n in {numbers}]"
+        command = [sys.executable, "-ISc", f"{code}; s.signal({number}, s.SIG_DFL); input()"]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
-    witness = start_witness()
+    witnesses = {number: start_witness(number) for number in numbers}
 
     def pass_on(number: int, _: object) -> None:
-        nonlocal witness
         try:
-            witness.wait(0.3)
-            witness = start_witness()
+            witnesses[number].wait(0.3)
+            witnesses[number] = start_witness(number)
         except subprocess.TimeoutExpired:
             program.send_signal(number)
 
     for number in numbers:
         signal.signal(number, pass_on)
     yield
-    witness.communicate()
+    for witness in witnesses.values():
+        witness.communicate()
 
 
 def _interpreter_options() -> list[str]:
