@@ -1,4 +1,4 @@
-"""Whether memory is still allocated. A storage's life does not tell, since a pin may outlive it."""
+"""Whether memory is still allocated. A storage's life does not tell, since its memory can move."""
 
 import ctypes
 

@@ -96,3 +96,21 @@ def test_a_gradient_that_a_kernel_only_used_is_still_taken_over():
     leaf.register_hook(lambda gradient: addresses.append(echo(gradient).data_ptr()))
     (leaf * 3).sum().backward()
     assert addresses == [leaf.grad.data_ptr()]
+
+
+def test_autograd_does_not_add_into_memory_that_the_exported_tensor_has_left():
+    class Exporting(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+
+        @staticmethod
+        def backward(_, gradient):
+            result = gradient * 7
+            alias = result.detach()
+            kept.append(np.from_dlpack(alias))
+            alias.set_()
+            return result
+
+    kept, leaf = [], torch.ones(2, requires_grad=True)
+    shared = leaf * 1
+    (shared * 100 + Exporting.apply(shared)).sum().backward()
+    assert (kept[0].tolist(), leaf.grad.tolist()) == ([7, 7], [107, 107])

@@ -10,8 +10,7 @@
 
 namespace torch_dlpack_ext {
 
-// The tensor, a pin, and the storage where the pin is not enough, since that costs two atomic
-// steps. It is made with the GIL, and destroyed on any thread.
+// The tensor, its storage and a pin. It is made with the GIL, and destroyed on any thread.
 class Hold {
  public:
   struct Of {
@@ -22,8 +21,7 @@ class Hold {
   // The pin comes first, since only it can fail.
   DLX_INLINE explicit Hold(Of source)
       : pin_(source.storage != nullptr ? Pin(*source.storage) : Pin()),
-        storage_(source.storage != nullptr && !pin_.can_outlive(*source.storage) ? source.storage
-                                                                                 : nullptr),
+        storage_(source.storage),
         tensor_(HeldTensor::take(source.tensor)) {
     if (storage_ != nullptr) c10::raw::intrusive_ptr::incref(storage_);
   }
@@ -37,8 +35,8 @@ class Hold {
   DLX_INLINE bool release_beside_others() noexcept {
     // Joined in one condition, these tests become jumps that are taken in the usual case with g++.
     if (DLX_UNLIKELY(dlx::python::ShutdownGuard::is_closing())) return false;
-    if (storage_ != nullptr && DLX_UNLIKELY(c10::raw::intrusive_ptr::use_count(storage_) == 1))
-      return false;
+    if (DLX_UNLIKELY(storage_ == nullptr)) return false;
+    if (DLX_UNLIKELY(c10::raw::intrusive_ptr::use_count(storage_) == 1)) return false;
     if (DLX_UNLIKELY(HeldTensor::is_last(tensor_))) return false;
     pin_.release();
     StoragePtr::reclaim(storage_);

@@ -39,12 +39,6 @@ class Pin {
   Pin(const Pin&) = delete;
   Pin& operator=(const Pin&) = delete;
 
-  // Whether the storage that was just pinned may die first. Memory of torch's CPU allocator needs
-  // nothing of its storage, and its free lets go of no other owner.
-  DLX_INLINE bool can_outlive(c10::StorageImpl& storage) const noexcept {
-    return entry_ != nullptr && memory_of(storage).get_deleter() == guard<kCpuSlot>;
-  }
-
   // Call it once, on any thread. It frees the memory if the storage has let go of it.
   DLX_INLINE void release() const noexcept {
     if (entry_ != nullptr) entry_->unpin();
