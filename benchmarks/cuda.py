@@ -17,8 +17,8 @@ def run() -> dict[str, list[Row]]:
     tensor, side, other = torch.empty(2, 3, 4, device="cuda"), *map(torch.cuda.Stream, [0, 0])
 
     def versus(name: str, slot: str) -> Row:
-        timers = slots.loop(slot, ours, tensor), slots.loop(slot, peer, tensor)
-        return compare(name, *timers, FLOORS[slot] if standin.is_active() else 1)
+        mine, theirs = (slots.loop_of_rounds(slot, table, tensor.clone) for table in (ours, peer))
+        return compare(name, mine, theirs, FLOORS[slot] if standin.is_active() else 1)
 
     def exchange(name: str, stream: int, floor: float) -> Row:
         call = statement("t.__dlpack__(stream=s)", 2000, t=tensor, s=stream)

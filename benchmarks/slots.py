@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -74,6 +75,14 @@ def loop(slot: str, table: int, tensor: torch.Tensor, calls: int = 20_000) -> Ti
     return timer
 
 
+def loop_of_rounds(
+    slot: str, table: int, make: Callable[[], torch.Tensor], calls: int = 20_000
+) -> Timer:
+    """Each round has its own tensor, since a rare one's address makes it much slower."""
+    timers = iter([loop(slot, table, make(), calls) for _ in range(ROUNDS)])
+    return lambda: next(timers)()
+
+
 def freeing(device: str) -> Row:
     """An export leaves a guard in front of the memory's deleter, which must cost very little."""
 
@@ -96,17 +105,18 @@ def freeing(device: str) -> Row:
 def run(device: str) -> dict[str, list[Row]]:
     ours, peer = addresses()
     ones = functools.partial(torch.ones, device=device)
-    plain = ones(2, 3, 4)
-    others = {
-        "Parameter": torch.nn.Parameter(ones(2, 3, 4)),
-        "subclass": ones(2, 3, 4).as_subclass(Subclass),
-        "non-contiguous": ones(4, 3, 4)[::2].transpose(0, 2),
-        "rank 1": ones(24),
-        "rank 8": ones(2, 1, 2, 1, 2, 1, 3, 1),
+    plain = functools.partial(ones, 2, 3, 4)
+    others: dict[str, Callable[[], torch.Tensor]] = {
+        "Parameter": lambda: torch.nn.Parameter(plain()),
+        "subclass": lambda: plain().as_subclass(Subclass),
+        "non-contiguous": lambda: ones(4, 3, 4)[::2].transpose(0, 2),
+        "rank 1": lambda: ones(24),
+        "rank 8": lambda: ones(2, 1, 2, 1, 2, 1, 3, 1),
     }
 
-    def versus(name: str, slot: str, tensor: torch.Tensor, floor: float) -> Row:
-        return compare(name, loop(slot, ours, tensor), loop(slot, peer, tensor), floor)
+    def versus(name: str, slot: str, make: Callable[[], torch.Tensor], floor: float) -> Row:
+        timers = loop_of_rounds(slot, ours, make), loop_of_rounds(slot, peer, make)
+        return compare(name, *timers, floor)
 
     headline = [versus(n, s, plain, FLOORS[s][not HAS_OWN_TABLE]) for s, n in SLOTS.items()]
 
@@ -115,24 +125,30 @@ def run(device: str) -> dict[str, list[Row]]:
         return share * FLOORS[slot][not HAS_OWN_TABLE]
 
     cases = [
-        versus(f"{slot}, {case}", slot, tensor, floor_of(slot, case))
+        versus(f"{slot}, {case}", slot, make, floor_of(slot, case))
         for slot in SLOTS
-        for case, tensor in others.items()
+        for case, make in others.items()
         # The other slots never see the Python type.
-        if slot in ("borrow", "export") or type(tensor) is torch.Tensor
+        if slot in ("borrow", "export") or type(make()) is torch.Tensor
     ]
     # Equal within the noise of two identical loops.
-    alike = {"Parameter": others["Parameter"], "16M elements": ones(256, 256, 256)}
+    alike = {
+        "Parameter": others["Parameter"],
+        "16M elements": lambda: torch.empty(256, 256, 256, device=device),
+    }
     level = [
-        compare(f"{slot}, {case}", loop(slot, ours, tensor), loop(slot, ours, plain), 0.85)
-        for case, tensor in alike.items()
+        compare(
+            f"{slot}, {case}",
+            loop_of_rounds(slot, ours, make),
+            loop_of_rounds(slot, ours, plain),
+            0.85,
+        )
+        for case, make in alike.items()
         for slot in ("borrow", "export")
     ]
 
     def of_rank(rank: int, slot: str) -> Timer:
-        """Each round has its own tensor, since a rare one is twice as slow as the rest."""
-        timers = iter([loop(slot, ours, ones((1,) * rank), 2000) for _ in range(ROUNDS)])
-        return lambda: next(timers)()
+        return loop_of_rounds(slot, ours, lambda: ones((1,) * rank), 2000)
 
     # Linear growth gives a tenth, within the same noise. A borrow copies no extents.
     ranks = [
