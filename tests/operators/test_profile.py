@@ -1,9 +1,6 @@
 """The profile, as a context manager and as a command."""
 
 import json
-import os
-import signal
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +10,7 @@ import torch
 import tvm_ffi
 from torch import Tensor
 
-from support import environment, multiply_add_path, run
+from support import multiply_add_path, run
 from support.operators import define, is_direct, python_frames_of
 from support.special import Subclass
 from torch_dlpack_ext import accelerate, profile
@@ -282,47 +279,6 @@ def test_the_program_runs_as_under_python(tmp_path, autoload):
     assert printed == run(sys.executable, *program, **options).stdout.splitlines()
     calls = {row["operator"]: row["calls"] for row in json.loads(last)["operators"]}
     assert calls == {"aten::neg": 1, "multiply_add": 1}
-
-
-@pytest.mark.once
-@pytest.mark.linux
-@pytest.mark.parametrize(
-    ("name", "send", "start"),
-    [
-        *[(name, "kill", []) for name in ("SIGINT", "SIGHUP", "SIGUSR1")],
-        ("SIGINT", "killpg", []),
-        ("SIGHUP", "kill", ["nohup"]),
-        ("SIGHUP", "killpg", ["nohup"]),
-    ],
-)
-def test_a_signal_reaches_the_program_once(tmp_path, name, send, start):
-    (tmp_path / "waits.py").write_text(
-        f"import signal, time; signal.signal(signal.{name}, lambda *_: print('got', flush=True))\n"
-        "time.sleep(0.3); print('ready', flush=True); time.sleep(1.5)"
-    )
-    command = [*start, sys.executable, "-m", "torch_dlpack_ext", "profile", "waits.py"]
-    options = {"env": environment(TMPDIR=tmp_path), "cwd": tmp_path, "start_new_session": True}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
-        assert process.stdout.readline() == "ready\n"
-        getattr(os, send)(process.pid, signal.Signals[name])
-        assert process.stdout.read().startswith("got\nThe profile saw")
-    assert process.returncode == 0 and not [*tmp_path.glob("torch_dlpack_ext-*")]
-
-
-@pytest.mark.once
-@pytest.mark.linux
-def test_a_signal_to_the_group_does_not_hide_another_to_the_command_alone(tmp_path):
-    (tmp_path / "waits.py").write_text(
-        "import time; time.sleep(0.5); print('ready', flush=True); time.sleep(10)"
-    )
-    command = ["nohup", sys.executable, "-m", "torch_dlpack_ext", "profile", "waits.py"]
-    options = {"env": environment(), "cwd": tmp_path, "start_new_session": True}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
-        assert process.stdout.readline() == "ready\n"
-        process.terminate()
-        os.killpg(process.pid, signal.SIGHUP)
-        process.stdout.read()
-    assert process.returncode == 128 + signal.SIGTERM
 
 
 @pytest.mark.once

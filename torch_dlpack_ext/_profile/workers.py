@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shlex
-import signal
 import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 from .ledger import Counts, Ledger, read_ledgers
 from .profiler import Profile, in_background
 from .report import Report
+from .signals import wait_passing_signals
 
 # Names the folder for the ledgers. _torch_dlpack_ext/hook.py imports this package where it is set.
 _VARIABLE = "TORCH_DLPACK_EXT_PROFILE_FOLDER"
@@ -56,34 +54,6 @@ class ProgramReport(Report):
         return self._counts
 
 
-@contextlib.contextmanager
-def _passing_signals_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Ctrl-C reaches the program by itself, and must not twice. Then it ends its witness too."""
-    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-    numbers = [number.value for number in signal.Signals if number.name in names]
-
-    def start_witness(number: int) -> subprocess.Popen[bytes]:
-        """Only that signal ends it, also where the signal starts out ignored, as under nohup."""
-        code = f"import signal as s; [s.signal(n, s.SIG_IGN) for n in {numbers}]"
-        command = [sys.executable, "-ISc", f"{code}; s.signal({number}, s.SIG_DFL); input()"]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
-
-    witnesses = {number: start_witness(number) for number in numbers}
-
-    def pass_on(number: int, _: object) -> None:
-        try:
-            witnesses[number].wait(0.3)
-            witnesses[number] = start_witness(number)
-        except subprocess.TimeoutExpired:
-            program.send_signal(number)
-
-    for number in numbers:
-        signal.signal(number, pass_on)
-    yield
-    for witness in witnesses.values():
-        witness.communicate()
-
-
 def _interpreter_options() -> list[str]:
     """Those before our own `-m torch_dlpack_ext`, which may be joined to them, as in `-Om`."""
     *options, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
@@ -107,8 +77,7 @@ def profile_program(program: list[str], is_module: bool) -> tuple[int, Report]:
             earlier = filter(None, [os.environ.get("PYTHONPATH")])
             variables["PYTHONPATH"] = os.pathsep.join([folder, *earlier])
         process = subprocess.Popen([sys.executable, *arguments], env=variables, close_fds=False)
-        with _passing_signals_to(process):
-            code = process.wait()
+        code = wait_passing_signals(process)
         report = ProgramReport(folder, shlex.join(["python", *arguments]))
         return code if code >= 0 else 128 - code, report
 
