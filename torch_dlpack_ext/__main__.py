@@ -16,6 +16,7 @@ from _torch_dlpack_ext.failure import UnavailableError
 from . import profile, status
 from ._accelerate import accelerate_from_environment
 from ._operator import self_test
+from ._profile.signals import end_like_program
 from ._profile.workers import profile_program
 
 _NO_AUTOLOAD = "`import torch` does not attach it here; import torch_dlpack_ext before tvm_ffi"
@@ -118,8 +119,11 @@ def _profile(arguments: argparse.Namespace) -> int:
     if arguments.output:
         arguments.output.write_text(f"{text}\n", encoding="utf-8")
     else:
-        print(text)
-    return code
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:  # Ctrl-C ends a `| tee` too.
+            print(text, file=sys.stderr)
+    return end_like_program(code)
 
 
 def main() -> int:

@@ -62,7 +62,7 @@ def _interpreter_options() -> list[str]:
 
 
 def profile_program(program: list[str], is_module: bool) -> tuple[int, Report]:
-    """Runs it to its end as `python` does. Returns its exit code, as a shell would give it."""
+    """Runs it to its end as `python` does. Returns its exit code, as `subprocess` gives it."""
     program = program[1:] if program[:1] == ["--"] else program
     if not program:
         raise ValueError("no program was given; add script.py, or -m and a module's name")
@@ -77,9 +77,8 @@ def profile_program(program: list[str], is_module: bool) -> tuple[int, Report]:
             earlier = filter(None, [os.environ.get("PYTHONPATH")])
             variables["PYTHONPATH"] = os.pathsep.join([folder, *earlier])
         process = subprocess.Popen([sys.executable, *arguments], env=variables, close_fds=False)
-        code = wait_passing_signals(process)
-        report = ProgramReport(folder, shlex.join(["python", *arguments]))
-        return code if code >= 0 else 128 - code, report
+        code = wait_passing_signals(process, arguments, folder)
+        return code, ProgramReport(folder, shlex.join(["python", *arguments]))
 
 
 def profile_from_environment() -> None:
