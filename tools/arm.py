@@ -39,10 +39,16 @@ def write_script(path: Path, *lines: str) -> None:
     path.chmod(0o755)
 
 
+def write_emulator(script: Path, program: Path) -> None:
+    """The host cannot start an aarch64 program by itself, even from an emulated one."""
+    root, real = shlex.quote(str(PREFIX)), shlex.quote(str(program))
+    write_script(script, f'exec qemu-aarch64 -cpu neoverse-n1 -L {root} -0 "$0" {real} "$@"')
+
+
 def write_wrappers(interpreter: Path) -> None:
-    root, real = shlex.quote(str(PREFIX)), shlex.quote(str(interpreter))
+    root = shlex.quote(str(PREFIX))
     # As sys.executable, the script also emulates the Pythons that the tests start.
-    write_script(PYTHON, f'exec qemu-aarch64 -cpu neoverse-n1 -L {root} -0 "$0" {real} "$@"')
+    write_emulator(PYTHON, interpreter)
     write_script(
         COMPILER,
         # Inductor asks for the native processor, which a cross compiler does not have.
@@ -65,6 +71,8 @@ def create_environment() -> None:
     install += ["--python-platform=aarch64-manylinux_2_28", "--compile-bytecode"]
     install += [f"--python-version={interpreter.name.removeprefix('python')}"]
     run(*install, TORCH, "numpy", "setuptools", "-r", ROOT / "requirements/test.txt")
+    manager = site / "torch/bin/torch_shm_manager"  # torch starts it to share memory by name
+    write_emulator(manager, manager.rename(manager.with_suffix(".aarch64")))
     run(*install, "--no-deps", "--editable", ROOT, TORCH_DLPACK_EXT_NO_BUILD="1")
     run(PYTHON, "-m", "compileall", "-qq", "-j0", PREFIX / "usr/lib" / interpreter.name)
 
